@@ -1,0 +1,68 @@
+"""Host arrays: the dtypes that bnserve takes, and how callers' values become NumPy arrays."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from bnserve_kernels.errors import invalid
+
+Array: TypeAlias = NDArray[Any]
+Vector: TypeAlias = NDArray[np.float64]
+"""One float64 for each channel, in the shape of the kept axes."""
+TensorLike: TypeAlias = Any
+"""A NumPy array, nested lists, or another framework's tensor."""
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+INTEGERS = tuple(np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"))
+_ACCEPTED = frozenset(FLOATS + INTEGERS)
+
+
+def as_array(name: str, value: TensorLike) -> Array:
+    """`value` as an array of an accepted dtype in native byte order, copied only if it must be."""
+    if type(value) is np.ndarray and value.dtype in _ACCEPTED:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise invalid(name, "a plain array, with mask= for what counts", "a masked array")
+    try:
+        array = _from_torch(value) if _is_torch(value) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(name, "an array in host memory", f"{type(value).__name__}: {error}") from None
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if native not in _ACCEPTED:
+        expected = "dtype float16, bfloat16, float32, float64, an integer or bool"
+        raise invalid(name, expected, "None" if value is None else array.dtype)
+    return array.astype(native, copy=False)
+
+
+def result_dtype(dtype: DType) -> DType:
+    """The dtype of y and dx for an x of `dtype`."""
+    return dtype if dtype in FLOATS else FLOAT32
+
+
+def working_dtype(*dtypes: DType) -> DType:
+    """The narrowest float that the kernels can read all of `dtypes` as without losing digits."""
+    if dtypes[0] in FLOATS and len(set(dtypes)) == 1:
+        return dtypes[0]
+    narrow = all(dtype.itemsize <= 2 or dtype == FLOAT32 for dtype in dtypes)
+    return FLOAT32 if narrow else FLOAT64
+
+
+def _is_torch(value: TensorLike) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _from_torch(tensor: TensorLike) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16)).view(BFLOAT16)
+    return np.asarray(tensor)

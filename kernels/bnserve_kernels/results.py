@@ -1,0 +1,94 @@
+"""What the operations return, in process and from a server alike."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bnserve_kernels import formulas
+from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.errors import invalid
+
+Count: TypeAlias = int | NDArray[np.int64]
+"""Values in each channel: one int, or an array where a mask left the channels unequal."""
+
+
+def simplest(count: Count) -> Count:
+    """An int wherever the channels agree."""
+    if isinstance(count, int):
+        return count
+    first = int(count.flat[0]) if count.size else 0
+    return first if (count == first).all() else count
+
+
+@dataclass(slots=True, eq=False)
+class Moments:
+    """The count, mean and biased variance of each channel. `a + b` gives those of both together."""
+
+    count: Count
+    mean: Vector
+    variance: Vector
+
+    @property
+    def mean_square(self) -> Vector:
+        return self.variance + self.mean * self.mean
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if self.mean.shape != other.mean.shape:
+            raise invalid("moments", f"shape {self.mean.shape}", f"shape {other.mean.shape}")
+        count = self.count + other.count
+        # Stepping from the larger group keeps the digits of its mean, and ignores an empty one.
+        swap = np.asarray(other.count > self.count)
+        means, variances = (self.mean, other.mean), (self.variance, other.variance)
+        share = np.minimum(self.count, other.count) / np.maximum(count, 1.0)
+        with np.errstate(all="ignore"):
+            mean, variance = formulas.merge(
+                np.where(swap, *means[::-1]),
+                np.where(swap, *variances[::-1]),
+                np.where(swap, *means),
+                np.where(swap, *variances),
+                share,
+            )
+        return Moments(simplest(count), np.asarray(mean), np.asarray(variance))
+
+
+@dataclass(slots=True, eq=False)
+class Normalized:
+    """A Forward's output, and the statistics that normalized it."""
+
+    y: Array
+    mean: Vector
+    variance: Vector
+    inv_std: Vector
+    count: Count = 0
+    """The values behind `mean` and `variance` if they are the batch's own, and otherwise 0."""
+    version: int = 0
+    """The session's version after the call; 0 without a session."""
+    updated: bool = False
+    """Whether the batch changed a session's running statistics."""
+
+
+@dataclass(slots=True, eq=False)
+class GradientSums:
+    """All that dx needs from the rest of its batch. `a + b` gives the sums over both shards."""
+
+    count: Count
+    dscale: Vector
+    dbias: Vector
+
+    def __add__(self, other: "GradientSums") -> "GradientSums":
+        count = simplest(self.count + other.count)
+        with np.errstate(all="ignore"):
+            return GradientSums(count, self.dscale + other.dscale, self.dbias + other.dbias)
+
+
+@dataclass(slots=True, eq=False)
+class Gradients:
+    """A Backward's output. `dmean` and `dvariance` exist where the statistics were given."""
+
+    dx: Array
+    dscale: Vector
+    dbias: Vector
+    dmean: Vector | None = None
+    dvariance: Vector | None = None
