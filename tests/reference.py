@@ -88,7 +88,7 @@ def backward(
     x, dy, mean, variance, *, axes=1, scale=None, epsilon=1e-5, epsilon_outside=False,
     training=True, mask=None,
 ):  # fmt: skip
-    """The gradients by the chain rule, and `tolerance`: the promised bound on each element of dx."""
+    """The gradients by the chain rule, and `tolerance`: the promised bound on dx."""
     dtype, x, dy = output_dtype(x), wide(x), wide(dy)
     channels = Channels(x.shape, axes, mask)
     spread, n = channels.spread, channels.spread(np.maximum(channels.count, 1))
