@@ -3,6 +3,7 @@
 from bnserve_kernels.batchnorm import backward, forward, gradient_sums, moments, moments_backward
 from bnserve_kernels.errors import Error, InvalidArgument
 from bnserve_kernels.results import Gradients, GradientSums, Moments, Normalized
+from bnserve_kernels.threads import get_threads, set_threads
 
 __all__ = [
     "Error",
@@ -13,7 +14,9 @@ __all__ = [
     "Normalized",
     "backward",
     "forward",
+    "get_threads",
     "gradient_sums",
     "moments",
     "moments_backward",
+    "set_threads",
 ]

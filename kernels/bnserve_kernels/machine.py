@@ -10,7 +10,7 @@ _ROOT = Path("/")
 
 
 def cpu_count(root: Path = _ROOT) -> int:
-    """The CPUs in this process's affinity mask, or its cgroup's quota rounded up if that is less."""
+    """The CPUs in the affinity mask, or the cgroup's quota rounded up if that is less."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
     for group in _cgroups(root, "cpu"):
         match _numbers(group, "cpu.max") or _numbers(

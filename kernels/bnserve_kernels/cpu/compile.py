@@ -1,0 +1,190 @@
+"""The ways in which a Python function becomes machine code, and the cache that keeps it.
+
+`inline` code is pasted into its callers. A `native` function is compiled once, on import, and
+called by name, so that its callers never optimize it again. An `entry` is called from Python.
+A `primitive` emits LLVM instructions.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_origin, get_type_hints
+
+import llvmlite.binding
+import numba
+import platformdirs
+from llvmlite import ir
+from numba import types
+from numba.core import caching, cgutils, registry
+from numba.core.typing import templates
+from numba.extending import intrinsic, lower_builtin, overload
+
+from bnserve_kernels import formulas
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Type: TypeAlias = Any
+"""A Numba type."""
+Emitter: TypeAlias = tuple[Type, Callable[..., Any]]
+"""A primitive's result type, and a function from (builder, *arguments) to its LLVM value."""
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": False, "_nrt": False}
+_CPU = registry.cpu_target.target_context
+TRIPLE, CPU_NAME, CPU_FEATURES = _CPU.codegen().magic_tuple()
+
+
+def type_of(annotation: Any) -> Type:
+    """The Numba type of int, float, None, `Annotated[..., type]` or a named tuple of those."""
+    if get_origin(annotation) is Annotated:
+        return annotation.__metadata__[0]
+    if issubclass(annotation, tuple):
+        return types.BaseTuple.from_types(_annotated_types(annotation), annotation)
+    return {int: types.int64, float: types.float64, type(None): types.none}[annotation]
+
+
+def llvm_type(numba_type: Type) -> Any:
+    return _CPU.get_value_type(numba_type)
+
+
+def convert(builder: Any, value: Any, source: Type, target: Type) -> Any:
+    return _CPU.cast(builder, value, source, target)
+
+
+def inline(function: Function) -> Function:
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+    overload(function, jit_options=options, strict=False, target="cpu")(lambda *_: function)
+    return function
+
+
+def native(function: Function) -> Function:
+    compiled = _compile(function, no_cpython_wrapper=True)
+    result, parameters = compiled.signature.return_type, compiled.signature.args
+    symbol = f"{function.__module__}.{function.__name__}"
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    llvmlite.binding.add_symbol(symbol, address)
+
+    def emit(builder: Any, *values: Any) -> Any:
+        prototype = _CPU.call_conv.get_function_type(result, parameters)
+        callee = cgutils.get_or_insert_function(builder.module, prototype, symbol)
+        return _CPU.call_conv.call_function(builder, callee, result, parameters, values)[1]
+
+    _register(function, lambda *_: (result, emit), parameters=parameters)
+    return function
+
+
+def entry(function: Function, **options: bool) -> Function:
+    """The compiled function itself: Numba's dispatch on types would double a small call's cost."""
+    return cast(Function, _compile(function, **options).entry_point)
+
+
+def primitive(define: Callable[..., Emitter]) -> Callable[..., Any]:
+    """`define` takes the types of the arguments, where compiled code passes their values."""
+    _register(define, define)
+    return define
+
+
+def operator_for(left: type, function: Callable[..., Any], define: Callable[..., Emitter]) -> None:
+    """Make `define` the meaning of `function` where its first operand is of the class `left`."""
+    _register(function, lambda *args: define(*args) if isinstance(args[0], left) else None, left)
+
+
+def specialized(function: Function, variants: Sequence[int]) -> Function:
+    """An inline `function(variant, ...)`, with a copy in which each of `variants` is a constant.
+
+    LLVM then drops every test of the variant from that copy. Other variants share one that tests.
+    """
+
+    def define(typing: Any, *args: Type) -> tuple[Any, Callable[..., Any]]:
+        callee = typing.resolve_value_type(function)
+        signature = typing.resolve_function_type(callee, tuple(args[0]), {})
+
+        def emit(context: Any, builder: Any, _: Any, packed: Any) -> None:
+            variant, *rest = cgutils.unpack_tuple(builder, packed[0])
+            general, done = builder.append_basic_block(), builder.append_basic_block()
+            switch, copies = builder.switch(variant, general), [(variant, general)]
+            for constant in map(ir.IntType(64), variants):
+                copies.append((constant, builder.append_basic_block()))
+                switch.add_case(*copies[-1])
+            for value, block in copies:
+                builder.position_at_end(block)
+                context.get_function(callee, signature)(builder, (value, *rest))
+                builder.branch(done)
+            builder.position_at_end(done)
+
+        return types.none(types.StarArgTuple.from_types(args[0])), emit
+
+    return cast(Function, intrinsic(lambda typing, *args: define(typing, args)))
+
+
+def _register(
+    function: Callable[..., Any],
+    define: Callable[..., Emitter | None],
+    *leading: type,
+    parameters: Sequence[Type] = (),
+) -> None:
+    class Typing(templates.AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, args: Sequence[Type], _: object) -> Any:
+            args = parameters or [types.unliteral(arg) for arg in args]
+            emitter = define(*args)
+            return emitter and templates.signature(emitter[0], *args)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        value = cast(Emitter, define(*signature.args))[1](builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.none else value
+
+    templates.infer_global(function, types.Function(Typing))
+    lower_builtin(function, *leading, types.VarArg(types.Any))(lower)
+
+
+def _annotated_types(annotated: Any) -> list[Type]:
+    return [type_of(hint) for hint in get_type_hints(annotated, include_extras=True).values()]
+
+
+def _compile(function: Callable[..., Any], **options: bool) -> Any:
+    *parameters, result = _annotated_types(function)
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    dispatcher._cache = _Cache(function)
+    dispatcher.compile(result(*parameters))
+    _DISPATCHERS.append(dispatcher)
+    return dispatcher.overloads[tuple(parameters)]
+
+
+_DISPATCHERS: list[Any] = []
+"""They own the machine code."""
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """One folder for each version of the sources and each CPU, so that nothing in it goes stale."""
+    build = hashlib.sha256(repr((sys.version, numba.__version__, CPU_NAME, CPU_FEATURES)).encode())
+    for source in [Path(formulas.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
+        build.update(source.read_bytes())
+    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
+    return Path(root, "bnserve", build.hexdigest()[:20])
+
+
+class _Locator(caching.UserWideCacheLocator):  # type: ignore[misc]
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
+        return cls(function, file)
+
+    def get_cache_path(self) -> str:
+        return str(_cache_folder())
+
+    def get_source_stamp(self) -> str:
+        return _cache_folder().name
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """Numba's cache, in our folder. One that is unwritable or damaged costs only a compilation."""
+
+    class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
+        _locator_classes = (_Locator,)
+
+    def _guard_against_spurious_io_errors(self) -> contextlib.suppress:
+        return contextlib.suppress(OSError, EOFError, pickle.UnpicklingError)

@@ -1,0 +1,65 @@
+"""Atomics, locks, the clock and the GIL, for compiled code."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from bnserve_kernels.cpu.compile import Emitter, Type, inline, primitive
+from bnserve_kernels.cpu.memory import address, call, stack
+
+_MONOTONIC = time.CLOCK_MONOTONIC
+_timespec = stack(types.int64, 2)
+
+
+def _c_function(name: str) -> Callable[..., int]:
+    """A C function whose arguments and result, if any, are integers or pointers."""
+    return primitive(
+        lambda *_: (types.int64, lambda builder, *args: call(builder, name, ir.IntType(64), *args))
+    )
+
+
+yield_cpu = _c_function("sched_yield")
+release_gil = _c_function("PyEval_SaveThread")
+take_gil = _c_function("PyEval_RestoreThread")
+# CPython's own locks are the one portable semaphore, and they work without the GIL.
+new_lock = _c_function("PyThread_allocate_lock")
+acquire = _c_function("PyThread_acquire_lock")
+release = _c_function("PyThread_release_lock")
+_clock_gettime = _c_function("clock_gettime")
+
+
+@inline
+def nanoseconds() -> int:
+    now = _timespec()
+    _clock_gettime(_MONOTONIC, address(now))
+    return int(now[0] * 1_000_000_000 + now[1])
+
+
+@primitive
+def peek(pointer: Type) -> Emitter:
+    return types.int64, lambda builder, word: builder.load_atomic(word, "acquire", 8)
+
+
+@primitive
+def swap(pointer: Type, value: Type) -> Emitter:
+    """Store `value`, and return what was there."""
+    return types.int64, lambda builder, *args: builder.atomic_rmw("xchg", *args, "seq_cst")
+
+
+@primitive
+def add(pointer: Type, value: Type) -> Emitter:
+    """Add `value`, and return what was there."""
+    return types.int64, lambda builder, *args: builder.atomic_rmw("add", *args, "seq_cst")
+
+
+@primitive
+def change(pointer: Type, old: Type, new: Type) -> Emitter:
+    """Store `new` if `old` is there, and say whether it was."""
+
+    def emit(builder: Any, *args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "seq_cst"), 1)
+
+    return types.boolean, emit
