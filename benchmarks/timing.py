@@ -1,5 +1,6 @@
 """Timing contenders side by side on a noisy machine."""
 
+import contextlib
 import gc
 import math
 import os
@@ -7,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 Call = Callable[[], object]
 
@@ -54,13 +56,10 @@ def race(
 
 
 def wait_for_idle_threads(at_most: float = 0.25) -> None:
-    """Return once this process's other threads have stopped spinning."""
-    deadline, nap = time.perf_counter() + at_most, 0.001
-    while time.perf_counter() < deadline:
-        before = time.process_time()
-        time.sleep(nap)
-        if time.process_time() - before < nap / 4:
-            return
+    """Return once this process's other threads have stopped spinning. It asks Linux's /proc."""
+    deadline = time.perf_counter() + at_most
+    while _running_threads() > 1 and time.perf_counter() < deadline:
+        time.sleep(0.0005)
 
 
 def geometric_mean(values: Iterable[float]) -> float:
@@ -74,3 +73,11 @@ def _calls_in(call: Call, seconds: float) -> int:
         call()
         calls += 1
     return calls
+
+
+def _running_threads() -> int:
+    running = 0
+    for stat in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            running += ") R " in stat.read_text()
+    return running
