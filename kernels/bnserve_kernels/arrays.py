@@ -23,6 +23,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"))
+ACCEPTED_DTYPES = "dtype float16, bfloat16, float32, float64, an integer or bool"
 _ACCEPTED = frozenset(FLOATS + INTEGERS)
 
 
@@ -38,8 +39,7 @@ def as_array(name: str, value: TensorLike) -> Array:
         raise invalid(name, "an array in host memory", f"{type(value).__name__}: {error}") from None
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if native not in _ACCEPTED:
-        expected = "dtype float16, bfloat16, float32, float64, an integer or bool"
-        raise invalid(name, expected, "None" if value is None else array.dtype)
+        raise invalid(name, ACCEPTED_DTYPES, "None" if value is None else array.dtype)
     return array.astype(native, copy=False)
 
 
