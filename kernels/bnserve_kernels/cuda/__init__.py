@@ -1,0 +1,75 @@
+"""The CUDA back end. Importing it needs neither numba-cuda nor a GPU; calling it does.
+
+device, placement     the `Device` protocol: operations, and where arrays live
+plan, arguments       how a tensor is cut up, and what a launch carries
+kernels/              the code that runs on the GPU
+array, memory, transfer, runtime     device arrays, their pool, and copies to and from the host
+target/               all that differs between a GPU and Numba's simulator
+check                 the comparison with the CPU
+"""
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import TensorLike
+from bnserve_kernels.cuda.check import self_check
+from bnserve_kernels.errors import Error, FailedPrecondition
+
+if TYPE_CHECKING:
+    from bnserve_kernels.cuda.array import DeviceArray
+    from bnserve_kernels.cuda.device import Cuda
+
+__all__ = [
+    "memory_total",
+    "memory_used",
+    "open_device",
+    "self_check",
+    "set_memory_budget",
+    "upload",
+]
+
+_opening = threading.Lock()
+
+
+def open_device() -> "Cuda":
+    """The first visible GPU. Raises `FailedPrecondition` if it cannot be used."""
+    with _opening:
+        return _open()
+
+
+def upload(array: TensorLike) -> "DeviceArray":
+    """A copy of a host array on the GPU, in the same memory order. Dropping it frees it."""
+    return open_device().upload(array)
+
+
+def set_memory_budget(nbytes: int) -> None:
+    """Refuse, with `ResourceExhausted`, any call that would hold more GPU memory than this."""
+    open_device().runtime.pool.set_budget(int(checks.number("nbytes", nbytes)))
+
+
+def memory_used() -> int:
+    """Bytes of GPU memory in live arrays and running calls."""
+    return open_device().runtime.pool.used()
+
+
+def memory_total() -> int:
+    """Bytes of memory that the GPU has."""
+    return open_device().runtime.machine.memory_bytes
+
+
+@functools.cache
+def _open() -> "Cuda":
+    try:
+        from bnserve_kernels.cuda.device import Cuda
+        from bnserve_kernels.cuda.runtime import Runtime
+    except (ImportError, AttributeError) as error:
+        # Under a NumPy that it does not support, numba-cuda fails with an AttributeError.
+        message = f"CUDA needs numba-cuda: pip install 'bnserve[cuda]' ({error})"
+        raise FailedPrecondition(message, "NO_CUDA") from error
+    try:
+        return Cuda(Runtime())
+    except (Error, RuntimeError, OSError) as error:
+        message = f"no usable NVIDIA GPU: {str(error).splitlines()[0]}"
+        raise FailedPrecondition(message, "NO_GPU") from error

@@ -1,0 +1,46 @@
+"""A quick comparison of the GPU with the CPU, for a server to run before it serves."""
+
+import ml_dtypes
+import numpy as np
+
+from bnserve_kernels.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
+from bnserve_kernels.batchnorm import backward, forward
+from bnserve_kernels.device import DeviceName
+from bnserve_kernels.errors import FailedPrecondition
+
+_CASES = (
+    ((3, 2, 1024), FLOAT32, False),
+    ((200, 8), BFLOAT16, False),
+    ((5, 3, 7), FLOAT16, True),
+    ((33, 3), FLOAT64, False),
+)
+"""(shape, dtype, whether masked): planes and strips, whole vectors and ragged ones."""
+
+
+def self_check() -> None:
+    """Raise `FailedPrecondition` unless Forward and Backward agree on the two devices."""
+    for shape, dtype, masked in _CASES:
+        actual, expected = (_step(device, shape, dtype, masked) for device in ("cuda", "cpu"))
+        for name, values in expected.items():
+            roundings = 4 if values.dtype.itemsize < 8 else 2**12
+            tolerance = roundings * float(ml_dtypes.finfo(values.dtype).eps)
+            values = values.astype(FLOAT64)
+            error = np.abs(actual[name].astype(FLOAT64) - values).max()
+            if not error <= tolerance * np.abs(values).max():
+                raise FailedPrecondition(
+                    f"the GPU's {name} differs from the CPU's by {error:.3g}, "
+                    f"for {dtype} of shape {shape}",
+                    "GPU_CHECK_FAILED",
+                )
+
+
+def _step(device: DeviceName, shape: Shape, dtype: DType, masked: bool) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    x, dy = random.normal(1.0, 2.0, (2, *shape)).astype(dtype)
+    scale, bias = random.normal(size=(2, shape[1]))
+    mask = random.random(shape) < 0.8 if masked else None
+    result = forward(x, scale=scale, bias=bias, mask=mask, device=device)
+    mean, variance = result.mean, result.variance
+    grads = backward(x, dy, mean, variance, scale=scale, mask=mask, device=device)
+    statistics = {"mean": mean, "variance": variance, "dscale": grads.dscale, "dbias": grads.dbias}
+    return {"y": result.y, "dx": grads.dx, **statistics}

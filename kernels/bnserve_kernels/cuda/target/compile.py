@@ -1,0 +1,67 @@
+"""From a kernel's entry point to machine code, and the disk cache that keeps it."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import numba
+import platformdirs
+from cuda.bindings import nvjitlink
+
+from bnserve_kernels import formulas
+from bnserve_kernels.cuda.arguments import Entry
+from bnserve_kernels.cuda.target.toolchain import cuda, typeof
+
+Capability = tuple[int, int]
+
+
+def ptx(entry: Entry, capability: Capability) -> str:
+    signature, bounds = tuple(map(typeof, entry.example)), (entry.threads, entry.blocks)
+    return str(cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[0])
+
+
+def assemble(source: str, capability: Capability) -> bytes:
+    """The driver could do this too, but refuses PTX from a toolkit newer than itself."""
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        text = source.encode()
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+class Cache:
+    """Machine code on disk. A folder that is unwritable or damaged costs only a compilation."""
+
+    def __init__(self, capability: Capability) -> None:
+        self._capability = capability
+        build = hashlib.sha256(repr((capability, cuda.__version__, nvjitlink.version())).encode())
+        for source in [Path(formulas.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]:
+            build.update(source.read_bytes())
+        root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
+        self._folder = Path(root, "bnserve", build.hexdigest()[:20])
+
+    def cubin(self, entry: Entry) -> bytes:
+        path = self._folder / f"{entry.name}.cubin"
+        with contextlib.suppress(OSError):
+            digest, _, cubin = path.read_bytes().partition(b"\n")
+            if digest == _digest(cubin):
+                return cubin
+        cubin = assemble(ptx(entry, self._capability), self._capability)
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            handle, temporary = tempfile.mkstemp(dir=self._folder)
+            with os.fdopen(handle, "wb") as file:
+                file.write(_digest(cubin) + b"\n" + cubin)
+            Path(temporary).replace(path)
+        return cubin
+
+
+def _digest(cubin: bytes) -> bytes:
+    return hashlib.sha256(cubin).hexdigest().encode()

@@ -1,0 +1,122 @@
+"""The first visible GPU, through CUDA's driver API.
+
+Kernels and allocations go on the legacy default stream, 0, which orders them among threads.
+"""
+
+import ctypes
+import threading
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from bnserve_kernels.cuda.arguments import THREADS, Entry, Machine
+from bnserve_kernels.cuda.target.compile import Cache
+from bnserve_kernels.errors import Error, FailedPrecondition, ResourceExhausted
+
+_OLDEST = (8, 0)
+_DEFAULT = cu.CUstream(0)
+_MOST_ARGUMENT_BYTES = 512
+
+
+def _checked(status: Any, *values: Any) -> Any:
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise ResourceExhausted("the GPU is out of memory", "DEVICE_MEMORY")
+    if status:
+        raise Error(f"CUDA failed with {status.name}")
+    return values[0] if values else None
+
+
+class _Arguments(threading.local):
+    """A launch's arguments as one packed buffer, which the driver copies."""
+
+    def __init__(self) -> None:
+        self._bytes = (ctypes.c_char * _MOST_ARGUMENT_BYTES)()
+        size = ctypes.c_size_t()
+        self._extra = (ctypes.c_size_t * 5)(
+            cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
+            ctypes.addressof(self._bytes),
+            cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+            ctypes.addressof(size),
+            cu.CU_LAUNCH_PARAM_END_AS_INT,
+        )
+        self.parts = self._bytes, size, ctypes.addressof(self._extra)
+
+
+class Driver:
+    def __init__(self) -> None:
+        _checked(*cu.cuInit(0))
+        device = _checked(*cu.cuDeviceGet(0))
+
+        def attribute(name: str) -> int:
+            key = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            return int(_checked(*cu.cuDeviceGetAttribute(key, device)))
+
+        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        if capability < _OLDEST:
+            raise FailedPrecondition(f"its compute capability is {capability}, below {_OLDEST}")
+        self._context = _checked(*cu.cuDevicePrimaryCtxRetain(device))
+        self._arguments = _Arguments()
+        self._cache = Cache(capability)
+        self.machine = Machine(
+            threads=THREADS,
+            warp=attribute("WARP_SIZE"),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            cache_bytes=attribute("L2_CACHE_SIZE"),
+            memory_bytes=_checked(*cu.cuDeviceTotalMem(device)),
+        )
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        _checked(*cu.cuCtxSetCurrent(self._context))
+        return _checked(*function(*arguments))
+
+    def load(self, entry: Entry) -> Any:
+        module = self._call(cu.cuModuleLoadData, self._cache.cubin(entry))
+        (function,) = self._call(cu.cuModuleEnumerateFunctions, 1, module)
+        self._call(cu.cuFuncLoad, function)
+        return function
+
+    def launch(self, kernel: Any, blocks: int, shared_bytes: int, arguments: bytes) -> None:
+        buffer, size, extra = self._arguments.parts
+        buffer.raw, size.value = arguments, len(arguments)
+        cu.cuCtxSetCurrent(self._context)
+        (status,) = cu.cuLaunchKernel(
+            kernel, blocks, 1, 1, self.machine.threads, 1, 1, shared_bytes, _DEFAULT, 0, extra
+        )
+        if status:
+            _checked(status)
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(cu.cuMemAllocAsync, size, _DEFAULT))
+
+    def free(self, address: int) -> None:
+        self._call(cu.cuMemFreeAsync, address, _DEFAULT)
+
+    def allocate_pinned(self, size: int) -> int:
+        return int(self._call(cu.cuMemHostAlloc, size, 0))
+
+    def owns(self, address: int) -> bool:
+        """Whether `address` is in memory that this GPU can read."""
+        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, device = cu.cuPointerGetAttribute(ordinal, address)
+        return not status and device == 0
+
+    def to_device(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call(cu.cuMemcpyHtoDAsync, target, source, size, stream)
+
+    def to_host(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call(cu.cuMemcpyDtoHAsync, target, source, size, stream)
+
+    def new_stream(self) -> int:
+        return int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Make what is queued on `later` from now on wait for what is on `earlier` now."""
+        event = self._call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        try:
+            self._call(cu.cuEventRecord, event, earlier)
+            self._call(cu.cuStreamWaitEvent, later, event, 0)
+        finally:
+            self._call(cu.cuEventDestroy, event)
+
+    def synchronize(self, stream: int) -> None:
+        self._call(cu.cuStreamSynchronize, stream)
