@@ -1,0 +1,128 @@
+"""Running statistics: a layer's state, and every way in which it may change."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import Shape, Vector
+from bnserve_kernels.conventions import Settings
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.results import Count, Moments, simplest
+
+Skip: TypeAlias = Literal["empty", "not_finite", "overflow", "frozen", "one_value"]
+"""Why a batch changed nothing."""
+Fields: TypeAlias = dict[str, Any]
+"""Some of the fields of `State`, not yet checked."""
+
+VECTORS = ("mean", "variance", "scale", "bias")
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    """What a layer has learnt or been given. The functions here never change one in place."""
+
+    mean: Vector
+    variance: Vector
+    scale: Vector
+    bias: Vector
+    count: Count = 0
+    """Samples seen in each channel."""
+    batches: int = 0
+    version: int = 0
+    primed: bool = False
+    """Whether the mean and variance were ever set or updated."""
+
+
+def initial(channels: Shape) -> State:
+    return State(np.zeros(channels), np.ones(channels), np.ones(channels), np.zeros(channels))
+
+
+def reset(state: State) -> State:
+    start = initial(state.mean.shape)
+    return dataclasses.replace(start, scale=state.scale, bias=state.bias, version=state.version)
+
+
+def assign(state: State, settings: Settings, fields: Fields) -> State:
+    """`state` with `fields` in place, once they are known to leave it sound."""
+    changes = dict(fields)
+    for name in VECTORS:
+        if name in fields:
+            changes[name] = vector = checks.vector(name, fields[name], settings.channels).copy()
+            if not np.isfinite(vector).all():
+                raise invalid(name, "finite values", vector[~np.isfinite(vector)][0])
+    if "variance" in fields:
+        checks.not_negative("variance", changes["variance"])
+    if "count" in fields:
+        changes["count"] = checks.count("count", fields["count"], settings.channels)
+    if "batches" in fields:
+        changes["batches"] = checks.count("batches", fields["batches"], ())
+    if "mean" in fields or "variance" in fields:
+        weight = {"pooled": "count", "cumulative": "batches"}.get(settings.averaging)
+        if weight and weight not in fields:
+            expected = (
+                f"a value with mean or variance, as {settings.averaging} averaging weighs by it"
+            )
+            raise invalid(weight, expected, None)
+        changes.setdefault("primed", True)
+    return dataclasses.replace(state, **changes)
+
+
+def update(state: State, settings: Settings, batch: Moments, batches: int = 1) -> State | Skip:
+    """The state after `batch`, or why it must stay as it is. The store raises the version."""
+    if _largest(batch.count) == 0:
+        return "empty"
+    count, tally = state.count + batch.count, state.batches + batches
+    if max(_largest(count), tally) > checks.MAX_COUNT:
+        return "overflow"
+    if settings.unbiased and is_degenerate(settings, batch):
+        return "one_value"
+    with np.errstate(all="ignore"):
+        average = _pool if settings.averaging == "pooled" else _blend
+        mean, variance = average(state, settings, batch)
+    if not isinstance(batch.count, int):
+        mean = np.where(batch.count > 0, mean, state.mean)
+        variance = np.where(batch.count > 0, variance, state.variance)
+    if not np.isfinite((mean, variance)).all():
+        return "not_finite"
+    mean, variance = np.asarray(mean), np.asarray(variance)
+    return State(
+        mean, variance, state.scale, state.bias, simplest(count), tally, state.version, True
+    )
+
+
+def is_degenerate(settings: Settings, batch: Moments) -> bool:
+    """Whether `batch` would average in the variance of a single value, which is always 0."""
+    ones = batch.count == 1
+    return settings.averaging != "pooled" and (ones if isinstance(ones, bool) else bool(ones.any()))
+
+
+def _blend(state: State, settings: Settings, batch: Moments) -> tuple[Vector, Vector]:
+    cumulative = settings.averaging == "cumulative"
+    share = 1 / (state.batches + 1) if cumulative else 1 - settings.decay
+    correction = _bessel(batch.count) if settings.unbiased else 1.0
+    return (
+        state.mean * (1 - share) + batch.mean * share,
+        state.variance * (1 - share) + batch.variance * (share * correction),
+    )
+
+
+def _pool(state: State, settings: Settings, batch: Moments) -> tuple[Vector, Vector]:
+    biased = state.variance / _bessel(state.count) if settings.unbiased else state.variance
+    total = Moments(state.count, state.mean, biased) + batch
+    return total.mean, total.variance * _bessel(
+        total.count
+    ) if settings.unbiased else total.variance
+
+
+def _bessel(count: Count) -> float | Vector:
+    """n / (n − 1), and 1 where there are too few values for it."""
+    if isinstance(count, int):
+        return count / (count - 1) if count > 1 else 1.0
+    return np.where(count > 1, count / (count - 1.0), 1.0)
+
+
+def _largest(count: Count) -> int:
+    return count if isinstance(count, int) else int(count.max())
