@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PROTOS := $(wildcard protos/bnserve_protos/*/*.proto)
+
+.PHONY: demo test lint stubs check-stubs bench soak test-gpu
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+
+# Stubs come from the oldest grpcio and protobuf that the package admits, as newer runtimes read
+# older stubs and not the other way round.
+STUBS_OUT ?= protos
+stubs: $(VENV)-stubs/.ready
+	PATH="$(abspath $(VENV)-stubs/bin):$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=$(STUBS_OUT) --mypy_out=quiet:$(STUBS_OUT) $(PROTOS)
+	PATH="$(abspath $(VENV)-stubs/bin):$$PATH" python -m grpc_tools.protoc -I protos \
+		--grpc_python_out=$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
+		$(wildcard protos/bnserve_protos/v1/*_service.proto)
+
+check-stubs:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS_OUT=build/stubs
+	diff -r -x '*.proto' -x __init__.py -x __pycache__ -x wire -x py.typed \
+		build/stubs/bnserve_protos protos/bnserve_protos
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[demo]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)-stubs/.ready:
+	$(PYTHON) -m venv $(VENV)-stubs
+	$(VENV)-stubs/bin/pip install --quiet grpcio-tools==1.76.0 protobuf==6.33.6 mypy-protobuf==5.1.0
+	touch $@

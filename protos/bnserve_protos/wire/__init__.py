@@ -1,0 +1,1 @@
+"""Turning arrays, values and errors into messages and back. Nothing here touches a socket."""

@@ -1,0 +1,75 @@
+"""Stream frames, with the chunk joined and sliced outside protobuf to spare its two copies.
+
+Serialized messages concatenate to their merge, so a frame is built from parts, and the result is
+what a generated stub would parse. The chunk is field 1, so generated stubs also write it first.
+"""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import invalid
+from bnserve_protos import v1 as pb
+
+CHUNK_BYTES = 1 << 20
+"""The most that a frame carries of an attachment, and about the most that it holds of calls."""
+
+_CHUNK_TAG = b"\x0a"
+_ITEM_TAG = b"\x12"
+
+Frame = TypeVar("Frame", pb.StreamRequest, pb.StreamResponse)
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+def item(message: bytes) -> bytes:
+    """A serialized Call or Reply as a part of a frame."""
+    return b"".join((_ITEM_TAG, _varint(len(message)), message))
+
+
+def pack(parts: list[bytes], chunk: memoryview | None = None) -> bytes:
+    if chunk is None:
+        return b"".join(parts)
+    return b"".join((_CHUNK_TAG, _varint(len(chunk)), chunk, *parts))
+
+
+def unpack(kind: type[Frame], data: bytes) -> tuple[Frame, memoryview]:
+    """A frame, and its chunk as a view of `data`."""
+    start, end = _leading_chunk(data)
+    frame = parse(kind, data[end:])
+    # Of two chunks in one frame, protobuf keeps the later.
+    return frame, memoryview(frame.chunk) if frame.chunk else memoryview(data)[start:end]
+
+
+def parse(kind: type[AnyMessage], data: bytes) -> AnyMessage:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise invalid("message", f"a valid {kind.__name__}", f"{len(data)} other bytes") from None
+
+
+def chunks(raw: Array) -> Iterator[memoryview]:
+    view = raw.data
+    return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value > 0x7F:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def _leading_chunk(data: bytes) -> tuple[int, int]:
+    """Where the chunk lies if the frame starts with a whole one, and otherwise (0, 0)."""
+    if data[:1] == _CHUNK_TAG:
+        length = 0
+        for place, digit in enumerate(data[1:6]):
+            length |= (digit & 0x7F) << 7 * place
+            if digit < 0x80:
+                start = place + 2
+                return (start, start + length) if start + length <= len(data) else (0, 0)
+    return 0, 0
