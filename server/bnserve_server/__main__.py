@@ -1,0 +1,3 @@
+from bnserve_server.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""One memory budget over everything whose size a client decides.
+
+Memory is either reserved by a call in flight, or held: kept inputs, cached sessions, shared memory
+and the inputs of waiting ranks. What is held is given up, least recently used first, whenever a
+call needs the room. Everything here runs on the event loop.
+"""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from bnserve_kernels.errors import ResourceExhausted
+from bnserve_protos.wire.buffers import BufferPool
+
+_SMALL_BYTES = 1 << 20
+
+
+class Budget:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.reserved = 0
+        self.held = 0
+        self.buffers = BufferPool(min(total // 4, 1 << 30))
+        self._holdings: OrderedDict[Hashable, tuple[int, Callable[[], None]]] = OrderedDict()
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def try_reserve(self, nbytes: int) -> bool:
+        if self.reserved + nbytes > self._ceiling(nbytes):
+            return False
+        self.reserved += nbytes
+        self._make_room(nbytes)
+        return True
+
+    async def reserve(self, nbytes: int, patience: float) -> None:
+        """Wait up to `patience` seconds for room. What could never fit is refused at once."""
+        if nbytes <= self._ceiling(nbytes):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    while not self.try_reserve(nbytes):
+                        self._waiters.append(asyncio.get_running_loop().create_future())
+                        await self._waiters[-1]
+                    return
+        raise ResourceExhausted(
+            f"the call needs {nbytes} bytes, and the server's memory budget of {self.total} "
+            f"(--memory-budget) has room for {max(self._ceiling(nbytes) - self.reserved, 0)}",
+            "MEMORY_BUDGET",
+        )
+
+    def release(self, nbytes: int) -> None:
+        self.reserved -= nbytes
+        while self._waiters:
+            if not (waiter := self._waiters.pop(0)).done():
+                waiter.set_result(None)
+
+    def hold(self, key: Hashable, nbytes: int, evict: Callable[[], None]) -> None:
+        """Count `nbytes` under `key` until `drop`, or until `evict` is called, perhaps at once."""
+        self.drop(key)
+        if self.reserved + nbytes > self.total:
+            evict()
+            return
+        self._holdings[key] = nbytes, evict
+        self.held += nbytes
+        self._make_room(nbytes)
+
+    def holds(self, key: Hashable) -> bool:
+        return key in self._holdings
+
+    def touch(self, key: Hashable) -> None:
+        self._holdings.move_to_end(key)
+
+    def drop(self, key: Hashable) -> int:
+        """Stop counting `key`, and return its bytes."""
+        nbytes = self._holdings.pop(key, (0,))[0]
+        self.held -= nbytes
+        return nbytes
+
+    def pin(self, key: Hashable) -> int:
+        """Turn what is held under `key` into a reservation, and return its bytes."""
+        nbytes = self.drop(key)
+        self.reserved += nbytes
+        return nbytes
+
+    def _ceiling(self, nbytes: int) -> int:
+        """Large calls leave a little over, so that stalled ones cannot keep small ones out."""
+        return self.total if nbytes <= _SMALL_BYTES else self.total - self.total // 16
+
+    def _make_room(self, added: int) -> None:
+        while self.reserved + self.held > self.total and self._holdings:
+            _, (nbytes, evict) = self._holdings.popitem(last=False)
+            self.held -= nbytes
+            evict()
+        if added > _SMALL_BYTES:
+            # Idle buffers count too, but for those that this very call is about to use.
+            self.buffers.trim(self.total - self.reserved - self.held + added)

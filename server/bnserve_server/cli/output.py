@@ -1,0 +1,78 @@
+"""What commands print. Names are users' text, and reach the terminal as nothing but text."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def plain(value: object) -> str:
+    """Control characters spelt out, so that none can steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def say(text: str) -> None:
+    typer.echo(plain(text))
+
+
+def report(as_json: bool, data: object, text: str) -> None:
+    if as_json:
+        dump(data)
+    else:
+        say(text)
+
+
+def dump(data: object) -> None:
+    typer.echo(json.dumps(data, indent=2, default=_jsonable))
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never cut or wrapped, so that a name can be copied from it."""
+    from rich.cells import cell_len, set_cell_size
+
+    cells = [
+        [column.upper() for column in columns],
+        *([plain(cell) for cell in row] for row in rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        typer.echo("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[Callable[[int, int], object]]:
+    """A bar on the terminal, which pulses until it is told how many of how many are done."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(activity, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextlib.contextmanager
+def errors_as_messages() -> Iterator[None]:
+    from bnserve_kernels.errors import Error
+
+    try:
+        yield
+    except Error as error:
+        print(f"bnserve: {plain(error)}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist()

@@ -1,0 +1,82 @@
+"""`bnserve serve`."""
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import resource
+import signal
+from typing import Any, Literal
+
+import typer
+
+from bnserve_server.cli.options import declare, option
+from bnserve_server.cli.output import errors_as_messages
+from bnserve_server.config import Config
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: Any) -> None:
+    """Run a server until SIGTERM or Ctrl-C, and then let its calls finish."""
+    import asyncio
+
+    from bnserve_server import logs, server
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with server.running(Config(**options)):
+            await stop.wait()
+
+    logs.to_stderr(log_format, log_level)
+    # A stream on this host takes three descriptors, and the usual soft limit is 1024.
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with errors_as_messages():
+        asyncio.run(run())
+
+
+def parse_size(text: str | int) -> int:
+    """Bytes, or a number with a unit such as MiB, Gi or GB."""
+    if not (parts := _SIZE.fullmatch(str(text).strip())):
+        raise typer.BadParameter(f"expected a size such as 512MiB or 4GB, got {text!r}")
+    number, prefix, binary = parts.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _option(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    settings = {"parser": parse_size, "metavar": "SIZE"} if field.metadata["size"] else {}
+    return option(
+        field.name,
+        field.type,
+        field.default,
+        field.metadata["help"],
+        case_sensitive=False,
+        **settings,
+    )
+
+
+declare(
+    serve,
+    [
+        *map(_option, dataclasses.fields(Config)),
+        option(
+            "log_format",
+            Literal["logfmt", "json"],
+            "logfmt",
+            "How log lines look.",
+            case_sensitive=False,
+        ),
+        option(
+            "log_level",
+            Literal["debug", "info", "warning", "error"],
+            "info",
+            "The least that is logged.",
+            case_sensitive=False,
+        ),
+    ],
+)

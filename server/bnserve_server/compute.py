@@ -1,0 +1,59 @@
+"""Running kernels: small ones on the event loop, the rest off it."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import TypeVar
+
+from bnserve_kernels import machine
+from bnserve_kernels.device import DeviceName
+from bnserve_kernels.errors import ResourceExhausted
+from bnserve_server.kept import Kept
+from bnserve_server.metrics import KERNEL, QUEUE, Metrics
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 4 << 20
+"""Up to here a kernel takes about as long as the trip to another thread and back."""
+
+
+class Compute:
+    def __init__(self, kept: Kept, metrics: Metrics) -> None:
+        self.cuda_from = math.inf
+        self._kept = kept
+        self._phases = metrics.phases
+        self._threads = ThreadPoolExecutor(max(2, machine.cpu_count()), "bnserve-kernel")
+
+    def device_for(self, nbytes: int) -> DeviceName:
+        return "cuda" if nbytes >= self.cuda_from else "cpu"
+
+    async def run(self, device: DeviceName, nbytes: int, kernel: Callable[[], T]) -> T:
+        """Run `kernel`, which touches about `nbytes`."""
+        if device == "cpu" and nbytes <= _INLINE_BYTES:
+            began = perf_counter()
+            result = kernel()
+            self._phases.observe(KERNEL, perf_counter() - began)
+            return result
+        try:
+            return await self._elsewhere(kernel)
+        except ResourceExhausted:
+            # The GPU is full, and kept inputs are all that can be given up.
+            self._kept.evict_all()
+            return await self._elsewhere(kernel)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    async def _elsewhere(self, kernel: Callable[[], T]) -> T:
+        def timed() -> tuple[float, T, float]:
+            return perf_counter(), kernel(), perf_counter()
+
+        queued = perf_counter()
+        began, result, ended = await asyncio.get_running_loop().run_in_executor(
+            self._threads, timed
+        )
+        self._phases.observe(QUEUE, began - queued)
+        self._phases.observe(KERNEL, ended - began)
+        return result

@@ -1,0 +1,57 @@
+"""The parts of a server that operations work with, put together."""
+
+import asyncio
+import contextlib
+
+from bnserve_kernels import machine
+from bnserve_kernels.errors import Error
+from bnserve_server.budget import Budget
+from bnserve_server.compute import Compute
+from bnserve_server.config import Config
+from bnserve_server.kept import Kept
+from bnserve_server.metrics import Metrics
+from bnserve_server.rendezvous import Rendezvous
+from bnserve_server.sessions import Sessions
+from bnserve_server.store.committer import Committer
+from bnserve_server.store.database import Database
+from bnserve_server.store.transaction import Transaction
+from bnserve_server.updates import Updates
+
+_TIDY_SECONDS = 1.0
+
+
+class Core:
+    def __init__(self, config: Config, database: Database) -> None:
+        self.config = config
+        self.metrics = metrics = Metrics(config)
+        self.budget = budget = Budget(config.memory_budget or machine.memory_limit() // 2)
+        self.kept = Kept(budget, metrics, config.retention_seconds)
+        self.compute = Compute(self.kept, metrics)
+        self.store = Committer(database, config, metrics)
+        self.sessions = Sessions(self.store, budget, config, metrics)
+        self.rendezvous = Rendezvous(self.store, config, metrics)
+        self.updates = Updates(self.store, self.rendezvous, config, metrics)
+
+        metrics.budget[()] = budget.total
+        metrics.memory.sources["calls",] = lambda: budget.reserved
+        metrics.memory.sources["held",] = lambda: budget.held
+        metrics.kept.sources[()] = self.kept.__len__
+
+    async def count_store(self) -> None:
+        """Bring the store's gauges up to date."""
+        totals = await self.store.read(Transaction.totals)
+        self.metrics.sessions[()], self.metrics.snapshots[()], self.metrics.stored[()] = totals
+
+    async def keep_tidy(self) -> None:
+        """Free idle memory and delete what has expired, until cancelled."""
+        while True:
+            self.budget.buffers.trim()
+            with contextlib.suppress(Error):  # The committer has logged it.
+                await self.count_store()
+                while await self.store.write(Transaction.sweep, ()):
+                    pass
+            await asyncio.sleep(_TIDY_SECONDS)
+
+    async def close(self) -> None:
+        await self.store.close()
+        self.compute.close()

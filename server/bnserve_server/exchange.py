@@ -1,0 +1,118 @@
+"""One call as an operation sees it: memory, tensors in and tensors out, whatever carries them."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from time import perf_counter
+from typing import TypeVar
+
+from bnserve_kernels import layout
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import PermissionDenied
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.tensors import INLINE, Reader, Spec, Writer
+from bnserve_server.budget import Budget
+from bnserve_server.kept import input_gone
+from bnserve_server.metrics import COMMIT, QUEUE, Metrics
+
+T = TypeVar("T")
+Later = Callable[[], Awaitable[None]] | None
+"""What is left of a call once its place in the order of writes is fixed, if anything is."""
+
+
+class Exchange(Reader):
+    """As it stands this is a unary call, with every tensor inline. A stream's call extends it."""
+
+    __slots__ = ("_budget", "_metrics", "_patience", "_reserved", "owner", "writable", "writer")
+
+    def __init__(self, budget: Budget, metrics: Metrics, writable: bool, patience: float) -> None:
+        self.attachments = ()
+        self.writer: Writer = INLINE
+        self.writable = writable
+        self.owner: set[bytes] | None = None
+        """The kept inputs of the call's stream."""
+        self._budget = budget
+        self._metrics = metrics
+        self._patience = patience
+        self._reserved = 0
+
+    @property
+    def is_parked(self) -> bool:
+        return self._budget.holds(self)
+
+    def require_write(self) -> None:
+        if not self.writable:
+            raise PermissionDenied("this call updates, syncs or keeps, and the token is read-only")
+
+    async def reserve(self, nbytes: int) -> None:
+        if not self._budget.try_reserve(nbytes):
+            began = perf_counter()
+            await self._budget.reserve(nbytes, self._patience)
+            self._metrics.phases.observe(QUEUE, perf_counter() - began)
+        self._reserved += nbytes
+
+    def release(self, nbytes: int | None = None) -> None:
+        """Give back part of the reservation, or all of it."""
+        if nbytes is None:
+            self.attachments = ()
+        nbytes = self._reserved if nbytes is None else min(nbytes, self._reserved)
+        self._reserved -= nbytes
+        self._budget.release(nbytes)
+
+    async def admit(
+        self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
+    ) -> None:
+        """Reserve the inputs, `working` bytes and the output together, before any is allocated.
+
+        `spare` is an input like the output, which that may be written over.
+        """
+        # The array, its copy in the message, and the serialized message.
+        await self.reserve(working + (3 * output.nbytes if output else 0))
+
+    async def receive(self, but: pb.Tensor | None = None) -> bool:
+        """Wait for the inputs. True if `but`, the last, is left to come through `advance`."""
+        return False
+
+    async def advance(self) -> int:
+        """Wait for more of the last input, and return how many of its bytes are here."""
+        raise NotImplementedError
+
+    def is_shared(self, message: pb.Tensor) -> bool:
+        """Whether the tensor lies in memory that the client can change."""
+        return False
+
+    def output(self, spec: Spec) -> Array:
+        """Where to write the y or dx that `admit` was told of."""
+        return layout.empty(spec.shape, spec.dtype, spec.order)
+
+    def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
+        """A function that sends `array` up to a given byte. Only where `receive` gave True."""
+        raise NotImplementedError
+
+    async def committed(self, write: asyncio.Future[T]) -> T:
+        began = perf_counter()
+        result = await write
+        self._metrics.phases.observe(COMMIT, perf_counter() - began)
+        return result
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Wait for other ranks without keeping them out: they may take this call's memory.
+
+        If they do, the call ends by asking for its input again, and then finds its round finished.
+        """
+        nbytes, evicted = self._reserved, False
+
+        def evict() -> None:
+            nonlocal evicted
+            self._metrics.evictions["waiting_rank",] += 1
+            self.attachments, evicted = (), True
+
+        self.release(nbytes)
+        self._budget.hold(self, nbytes, evict)
+        try:
+            yield
+        finally:
+            self._reserved = self._budget.pin(self)
+        if evicted:
+            raise input_gone(self._metrics)

@@ -1,0 +1,97 @@
+"""Every metric that the server exports. The names are public."""
+
+from collections.abc import Iterator
+
+import grpc
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from bnserve_protos.wire.values import Record
+from bnserve_server.config import Config
+from bnserve_server.series import Counter, Gauge, Histogram, Labels
+
+RECEIVE, QUEUE, KERNEL, COMMIT, SEND = PHASES = (
+    ("receive",),
+    ("queue",),
+    ("kernel",),
+    ("commit",),
+    ("send",),
+)
+OTHER = "__other__"
+
+_CALL = ("grpc_type", "grpc_service", "grpc_method")
+# As Go spells them, which is what dashboards for grpc_server_* expect.
+_CODE_LABELS = {code: code.name.title().replace("_", "") for code in grpc.StatusCode} | {
+    grpc.StatusCode.OK: "OK",
+    grpc.StatusCode.CANCELLED: "Canceled",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._labelled: set[Labels] = set()
+        session = ("model", "layer") if config.layer_labels else ("model",)
+
+        self.started = Counter("grpc_server_started", "Calls started.", *_CALL)
+        self.handled = Counter("grpc_server_handled", "Calls finished.", *_CALL, "grpc_code")
+        self.handling = Histogram("grpc_server_handling_seconds", "Time to finish a call.", *_CALL)
+        self.received = Counter("grpc_server_msg_received", "Messages received.", *_CALL)
+        self.sent = Counter("grpc_server_msg_sent", "Messages sent.", *_CALL)
+
+        self.phases = Histogram(
+            "bnserve_phase_seconds", "Time that a call spends in a phase.", "phase"
+        )
+        self.bytes = Counter("bnserve_transferred_bytes", "Bytes moved.", "transport", "direction")
+        self.streams = Gauge("bnserve_open_streams", "Open streams and unary calls.")
+        self.memory = Gauge("bnserve_memory_used_bytes", "Memory inside the budget.", "use")
+        self.budget = Gauge("bnserve_memory_budget_bytes", "The memory budget.")
+        self.kept = Gauge("bnserve_kept_inputs", "Inputs held for Backward.")
+        self.evictions = Counter("bnserve_evictions", "Memory given up to make room.", "kind")
+        self.resends = Counter("bnserve_resends", "Calls told to send their input again.")
+
+        self.sessions = Gauge("bnserve_sessions", "Sessions in the store.")
+        self.snapshots = Gauge("bnserve_snapshots", "Snapshots in the store.")
+        self.stored = Gauge("bnserve_stored_bytes", "Size of the sessions and snapshots.")
+        self.store_errors = Counter("bnserve_store_errors", "Transactions that the store failed.")
+        self.updates = Counter("bnserve_updates", "Batches that changed a session.", *session)
+        self.skipped = Counter(
+            "bnserve_skipped_updates", "Batches that changed nothing.", *session, "reason"
+        )
+        self.replays = Counter("bnserve_replays", "Updates answered from their request id.")
+        self.last_update = Gauge(
+            "bnserve_last_update_timestamp_seconds",
+            "When a batch last changed a session.",
+            *session,
+        )
+        self.sync_wait = Histogram(
+            "bnserve_sync_wait_seconds", "Time that a rank waits for its round."
+        )
+        self.sync_timeouts = Counter("bnserve_sync_timeouts", "Ranks that gave up waiting.")
+        self.build = Gauge("bnserve_build_info", "Always 1.", "version", "device", "store")
+
+        # A series that appears only with its first event hides that event from rate().
+        for counter in (self.resends, self.store_errors, self.replays, self.sync_timeouts):
+            counter[()] = 0
+        for kind in ("kept_input", "session", "shared_memory", "waiting_rank"):
+            self.evictions[kind,] = 0
+        for histogram, labels in ((self.sync_wait, ()), *((self.phases, p) for p in PHASES)):
+            histogram[labels]
+
+    def finish(self, call: Labels, code: grpc.StatusCode, seconds: float) -> None:
+        self.handled[*call, _CODE_LABELS[code]] += 1
+        self.handling.observe(call, seconds)
+
+    def labels_of(self, session: Record) -> Labels:
+        """The first so many models get labels of their own, and the rest share one."""
+        labels = (session.model, session.layer) if self._config.layer_labels else (session.model,)
+        if labels not in self._labelled:
+            if len(self._labelled) >= self._config.max_model_labels:
+                return (OTHER,) * len(labels)
+            self._labelled.add(labels)
+        return labels
+
+    def collect(self) -> Iterator[Metric]:
+        for series in vars(self).values():
+            if isinstance(series, Counter | Histogram):
+                yield series.collect()

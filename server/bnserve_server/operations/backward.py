@@ -1,0 +1,84 @@
+"""Backward: gradient sums → input gradient, with the other ranks' sums added between if asked."""
+
+from typing import Any
+
+import bnserve_kernels as kernels
+from bnserve_kernels import checks
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.results import GradientSums
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import tensors, values
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.operations import inputs
+
+
+def writes(request: pb.BackwardRequest) -> bool:
+    return request.HasField("sync")
+
+
+async def backward(
+    core: Core, call: Exchange, request: pb.BackwardRequest, response: pb.BackwardResponse
+) -> Later:
+    synced = request.HasField("sync")
+    if synced and (not request.training or request.recenter or request.HasField("sums")):
+        raise invalid("sync", "training with it, and neither sums nor recenter", "otherwise")
+    session = await core.sessions.get(request.session) if synced else None
+    dy = inputs.spec(core, "dy", request.dy)
+    if request.HasField("kept"):
+        x_spec = tensors.spec_of(core.kept.get(request.kept))
+    else:
+        x_spec = inputs.spec(core, "x", request.x)
+    checks.same_shape("dy", dy.shape, x_spec.shape)
+    x = inputs.Input(core, call, request, x_spec, session)
+    formula: dict[str, Any] = {
+        "epsilon": inputs.epsilon(request),
+        "epsilon_outside": request.epsilon_outside,
+    }
+
+    alike = dy.matches(x_spec) and not x.is_rearranged
+    # Otherwise the kernels work on copies of x, dy and dx, in float64 at worst.
+    conversions = 0 if alike else 3 * 8 * dy.size
+    await call.admit(x.working + conversions, x_spec.result, request.dy if alike else None)
+    await call.receive()
+    mean, variance, scale = x.required("mean"), x.required("variance"), x.vector("scale")
+
+    async def answer(total: GradientSums | None, own: GradientSums | None = None) -> None:
+        dx = call.output(x_spec.result)
+        gradients = await x.run(
+            kernels.backward,
+            call.take("dy", request.dy, dy),
+            mean,
+            variance,
+            scale=scale,
+            training=request.training,
+            sums=total,
+            recenter=request.recenter,
+            out=dx,
+            **formula,
+        )
+        put = call.writer.put
+        put(response.dx, dx)
+        put(response.dscale, x.shaped((own or gradients).dscale))
+        put(response.dbias, x.shaped((own or gradients).dbias))
+        if gradients.dmean is not None and gradients.dvariance is not None:
+            put(response.dmean, gradients.dmean)
+            put(response.dvariance, gradients.dvariance)
+
+    if session is None:
+        given = request.HasField("sums")
+        await answer(
+            values.take_sums(call, request.sums, x.layout.channel_shape) if given else None
+        )
+        return None
+
+    own = await x.reduce(
+        kernels.gradient_sums, session, call.take("dy", request.dy, dy), mean, variance, **formula
+    )
+    x.let_go()
+    total = core.rendezvous.add_up(call, session, request.sync, own)
+
+    async def finish() -> None:
+        await answer(await total(), own)
+
+    return finish

@@ -1,0 +1,238 @@
+"""Forward: moments → update → normalize, leaving out what a call does not need."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import bnserve_kernels as kernels
+from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.errors import FailedPrecondition, ResourceExhausted, invalid
+from bnserve_kernels.results import Count, Moments, Normalized
+from bnserve_kernels.running import State
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import INLINE_BYTES
+from bnserve_protos.wire.values import Record
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.operations import inputs
+from bnserve_server.updates import Pending
+
+
+def writes(request: pb.ForwardRequest) -> bool:
+    return (
+        request.keep
+        or request.HasField("sync")
+        or (_updates(request) and request.HasField("session"))
+    )
+
+
+async def forward(
+    core: Core, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+) -> Later:
+    session = await core.sessions.get(request.session) if request.HasField("session") else None
+    job = _Forward(core, call, request, response, session)
+    if session is None:
+        await job.stateless()
+    elif _updates(request) or request.HasField("sync"):
+        return await job.begin_update(session)
+    else:
+        await job.read_only(session)
+    return None
+
+
+class _Forward:
+    __slots__ = ("call", "core", "epsilon", "input", "outside", "request", "response")
+
+    def __init__(
+        self,
+        core: Core,
+        call: Exchange,
+        request: pb.ForwardRequest,
+        response: pb.ForwardResponse,
+        session: Record | None,
+    ) -> None:
+        self.core, self.call, self.request, self.response = core, call, request, response
+        _check(request, session)
+        self.input = inputs.Input(core, call, request, inputs.spec(core, "x", request.x), session)
+        if session is None:
+            self.epsilon, self.outside = inputs.epsilon(request), request.epsilon_outside
+        else:
+            self.epsilon, self.outside = session.settings.epsilon, session.settings.epsilon_outside
+
+    async def stateless(self) -> None:
+        given = self.request.HasField("mean")
+        arriving = await self._admit(piecewise=given)
+        mean, variance = self.input.vector("mean"), self.input.vector("variance")
+        result = await self._normalize(mean, variance, None, arriving)
+        self._describe(result, result.count, None)
+        self._keep()
+
+    async def read_only(self, session: Record) -> None:
+        """Inference, or the batch's own statistics with no update."""
+        request, state = self.request, session.state
+        if request.training:
+            await self._admit()
+            result = await self._normalize(None, None, state)
+        else:
+            _require_primed(session, state)
+            arriving = await self._admit(piecewise=True)
+            result = await self._normalize(state.mean, state.variance, state, arriving)
+        self.response.update.version = state.version
+        known = request.HasField("known_version") and request.known_version == state.version
+        if request.training or not known:
+            self._describe(result, result.count, state)
+        self._keep()
+
+    async def begin_update(self, session: Record) -> Later:
+        request, updates = self.request, self.core.updates
+        await self._admit(overwrite=False)
+        for name in ("scale", "bias"):
+            self.input.vector(name)  # Nothing may be refused once the write is queued.
+        await self.input.settle()
+        batch = await self.input.reduce(kernels.moments, session)
+        if request.HasField("sync"):
+            self.input.let_go()
+            pending = updates.together(
+                self.call, session, batch, request.sync, update=_updates(request)
+            )
+            return functools.partial(self._finish_update, session, pending, None)
+        pending = updates.alone(
+            self.call, session, batch, request.request_id, with_running=not request.training
+        )
+        early = (
+            request.training and self.input.spec.nbytes > INLINE_BYTES and not self._overwrites_x()
+        )
+        return functools.partial(self._finish_update, session, pending, batch if early else None)
+
+    async def _finish_update(
+        self, session: Record, pending: Pending, early: Moments | None
+    ) -> None:
+        """Given `early` moments, y is made and sent while the commit is still under way."""
+        assumed = session.state
+        result = (
+            await self._normalize_surely(early.mean, early.variance, assumed) if early else None
+        )
+        outcome = await pending()
+        batch, state = outcome.batch, outcome.state
+        if not self.request.training:
+            if self.input.spec.size:
+                _require_primed(session, state)
+            result = await self._normalize_surely(state.mean, state.variance, state)
+        elif result is None or not _same_affine(assumed, state):
+            result = await self._normalize_surely(batch.mean, batch.variance, state)
+        self.response.update.CopyFrom(outcome.update)
+        self._describe(result, batch.count if self.request.training else 0, state)
+        self._keep()
+
+    async def _admit(self, piecewise: bool = False, overwrite: bool = True) -> bool:
+        """Wait for the inputs. True if x is still arriving, and can be normalized as it does."""
+        request, x = self.request, self.input
+        overwrite = overwrite and not request.keep and not x.is_rearranged
+        await self.call.admit(x.working, x.spec.result, request.x if overwrite else None)
+        piecewise = piecewise and overwrite and x.layout.outer > 1 and not request.HasField("mask")
+        return await self.call.receive(but=request.x if piecewise else None)
+
+    async def _normalize(
+        self,
+        mean: Vector | None,
+        variance: Vector | None,
+        state: State | None,
+        arriving: bool = False,
+    ) -> Normalized:
+        x = self.input
+        options: dict[str, Any] = {
+            "mean": mean,
+            "variance": variance,
+            "scale": x.vector("scale", state.scale if state else None),
+            "bias": x.vector("bias", state.bias if state else None),
+            "epsilon": self.epsilon,
+            "epsilon_outside": self.outside,
+        }
+        y = self.call.output(x.spec.result)
+        if arriving:
+            return await self._normalize_rows(y, options)
+        if self.request.keep:
+            await x.settle()
+        result = await x.run(kernels.forward, out=y, **options)
+        self.call.writer.put(self.response.y, y)
+        return result
+
+    async def _normalize_surely(self, mean: Vector, variance: Vector, state: State) -> Normalized:
+        """The batch is counted by now, so a full GPU must not fail the call."""
+        try:
+            return await self._normalize(mean, variance, state)
+        except ResourceExhausted:
+            self.input.let_go()
+            self.input.device = "cpu"
+            return await self._normalize(mean, variance, state)
+
+    async def _normalize_rows(self, y: Array, options: dict[str, Any]) -> Normalized:
+        """Answer each run of whole rows as it arrives, in place."""
+        spec, layout, device = self.input.spec, self.input.layout, self.input.device
+        rows = spec.raw(y).view(spec.dtype).reshape(layout.outer, layout.channels, layout.inner)
+        flat = {
+            name: np.ravel(v) if isinstance(v, np.ndarray) else v for name, v in options.items()
+        }
+        send, done = self.call.sender(self.response.y, y, spec), 0
+        while done < layout.outer:
+            whole = await self.call.advance() // rows[0].nbytes
+            if whole > done:
+                part = rows[done:whole]
+                kernel = functools.partial(kernels.forward, part, out=part, device=device, **flat)
+                result = await self.core.compute.run(device, part.nbytes, kernel)
+                send(whole * rows[0].nbytes)
+                done = whole
+        return result
+
+    def _describe(self, result: Normalized, count: Count, state: State | None) -> None:
+        message, put, shaped = self.response.statistics, self.call.writer.put, self.input.shaped
+        put(message.mean, shaped(result.mean))
+        put(message.variance, shaped(result.variance))
+        put(message.inv_std, shaped(result.inv_std))
+        if state and not self.request.HasField("scale"):
+            put(message.scale, shaped(state.scale))
+        values.put_count(self.call.writer, message.count, shaped(count))
+        values.put_axes(message.axes, self.input.layout.axes)
+        message.epsilon, message.epsilon_outside = self.epsilon, self.outside
+
+    def _keep(self) -> None:
+        x = self.input
+        if self.request.keep and (x.device == "cuda" or not self.call.is_shared(self.request.x)):
+            self.call.release(x.spec.nbytes)
+            self.response.kept = self.core.kept.add(x.x, self.call.owner)
+
+    def _overwrites_x(self) -> bool:
+        x = self.call.take("x", self.request.x, self.input.spec)
+        return np.may_share_memory(x, self.call.output(self.input.spec.result))
+
+
+def _updates(request: pb.ForwardRequest) -> bool:
+    return request.update if request.HasField("update") else request.training
+
+
+def _check(request: pb.ForwardRequest, session: Record | None) -> None:
+    has = request.HasField
+    if session:
+        if has("mean") or has("variance") or has("epsilon") or request.epsilon_outside:
+            raise invalid("mean, variance and epsilon", "none, as the session has its own", "some")
+        if has("sync") and not (request.training or request.update):
+            raise invalid("sync", "training or update with it", "inference")
+    elif request.update or has("sync"):
+        raise invalid("session", "one, for update or sync", None)
+    elif request.training and has("mean"):
+        raise invalid("mean", "none in training, which uses the batch's own", "one")
+
+
+def _require_primed(session: Record, state: State) -> None:
+    if not state.primed:
+        raise FailedPrecondition(
+            f"the session {session.model!r}/{session.layer!r} has no running statistics yet: "
+            "train it, load it, or set its mean and variance",
+            "NOT_PRIMED",
+        )
+
+
+def _same_affine(one: State, other: State) -> bool:
+    return np.array_equal(one.scale, other.scale) and np.array_equal(one.bias, other.bias)

@@ -1,0 +1,146 @@
+"""A call's x and mask: checked from their headers, and then handed to kernels."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.device import Buffer
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.layout import layout_of
+from bnserve_kernels.results import GradientSums, Moments, simplest
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import tensors
+from bnserve_protos.wire.tensors import Spec
+from bnserve_protos.wire.values import Record
+from bnserve_server import limits
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange
+
+T = TypeVar("T")
+Request = (
+    pb.ForwardRequest
+    | pb.BackwardRequest
+    | pb.MomentsRequest
+    | pb.MomentsBackwardRequest
+    | pb.ObserveRequest
+)
+
+_BYTES_A_CHANNEL = 160
+"""Statistics, coefficients and their copies in messages."""
+_BYTES_A_CALL = 4096
+
+
+def spec(core: Core, name: str, message: pb.Tensor) -> Spec:
+    return limits.tensor(core.config, name, tensors.described(name, message))
+
+
+def epsilon(request: pb.ForwardRequest | pb.BackwardRequest) -> float:
+    return checks.number("epsilon", request.epsilon) if request.HasField("epsilon") else 1e-5
+
+
+class Input:
+    __slots__ = (
+        "_axes",
+        "_call",
+        "_core",
+        "_mask",
+        "_request",
+        "_x",
+        "device",
+        "layout",
+        "spec",
+        "working",
+    )
+
+    def __init__(
+        self, core: Core, call: Exchange, request: Request, x: Spec, session: Record | None = None
+    ) -> None:
+        self._core, self._call, self._request = core, call, request
+        self._x: Buffer | None = None
+        self.spec = x
+        if request.HasField("axes"):
+            axes = tuple(request.axes.kept[: tensors.MAX_RANK + 1])
+        else:
+            axes = session.settings.axes_for(len(x.shape)) if session else (1,)
+        self._axes = axes[0] if len(axes) == 1 else axes
+        self.layout = layout = layout_of(x.shape, x.strides, x.dtype, self._axes)
+        if session is None:
+            limits.channels(core.config, layout.channel_shape)
+        elif session.settings.channels not in (layout.channel_shape, (layout.channels,)):
+            expected = f"the session's {session.settings.channels} channels on axes {axes}"
+            raise invalid("x", expected, f"{layout.channel_shape} in shape {x.shape}")
+        self.device = core.compute.device_for(x.nbytes)
+
+        self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels
+        """The memory that the call needs beside its inputs and its output."""
+        if self.is_rearranged:
+            self.working += 2 * x.size * layout.dtype.itemsize
+        self._mask = spec(core, "mask", request.mask) if request.HasField("mask") else None
+        if self._mask:
+            checks.mask(self._mask.dtype, self._mask.shape, x.shape)
+            self.working += x.size
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether the kernels work on a copy of x."""
+        return self.layout.order != self.spec.order or self.layout.dtype != self.spec.dtype
+
+    @property
+    def x(self) -> Buffer:
+        if self._x is None:
+            request = self._request
+            if isinstance(request, pb.BackwardRequest) and request.HasField("kept"):
+                self._x = self._core.kept.get(request.kept)
+            else:
+                self._x = self._call.take("x", request.x, self.spec)
+        return self._x
+
+    def let_go(self) -> None:
+        """Hold no reference to x, so that its memory can go while the call waits."""
+        self._x = None
+
+    def vector(self, name: str, default: Vector | None = None) -> Vector | None:
+        if self._request.HasField(name):  # type: ignore[arg-type]
+            return self.required(name)
+        return default
+
+    def required(self, name: str) -> Vector:
+        return self._call.vector(name, getattr(self._request, name), self.layout.channel_shape)
+
+    async def settle(self) -> None:
+        """Move x to the call's device, where several kernels and a later Backward will find it."""
+        if self.device == "cuda" and isinstance(x := self.x, np.ndarray):
+            from bnserve_kernels import cuda
+
+            self._x = await self._core.compute.run("cuda", x.nbytes, lambda: cuda.upload(x))
+
+    async def run(self, kernel: Callable[..., T], *arguments: Array, **options: Any) -> T:
+        x, axes, device = self.x, self._axes, self.device
+        mask = self._mask and self._call.take("mask", self._request.mask, self._mask)
+        return await self._core.compute.run(
+            device,
+            self.spec.nbytes + self.working,
+            lambda: kernel(x, *arguments, axes=axes, mask=mask, device=device, **options),
+        )
+
+    async def reduce(
+        self, kernel: Callable[..., T], session: Record | None, *arguments: Array, **options: Any
+    ) -> T:
+        """Run a kernel that gives `Moments` or `GradientSums`, and shape them as `session` does."""
+        result = await self.run(kernel, *arguments, **options)
+        channels = session.settings.channels if session else self.layout.channel_shape
+        if self.device == "cpu" and channels == self.layout.channel_shape:
+            return result
+        assert isinstance(result, Moments | GradientSums)
+        count, *vectors = (getattr(result, name) for name in result.__slots__)
+        if not isinstance(count, int):
+            count = simplest(np.asarray(count).reshape(channels))
+        return type(result)(count, *(np.asarray(vector).reshape(channels) for vector in vectors))
+
+    def shaped(self, vector: Any) -> Any:
+        """A session's vector or count in the shape of this call's kept axes."""
+        flat = isinstance(vector, np.ndarray) and vector.shape != self.layout.channel_shape
+        return vector.reshape(self.layout.channel_shape) if flat else vector

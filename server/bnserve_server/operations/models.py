@@ -1,0 +1,134 @@
+"""The calls on whole models and snapshots, each of which is one transaction."""
+
+import dataclasses
+import math
+from typing import TypeVar
+
+from bnserve_kernels import checks, running
+from bnserve_kernels.errors import Conflict, NotFound, invalid
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import INLINE
+from bnserve_protos.wire.values import Record
+from bnserve_server import limits
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.operations import writing
+from bnserve_server.store import rows
+from bnserve_server.store.transaction import LIVE, Transaction
+
+Place = tuple[str, str]
+"""(model, snapshot)."""
+Layers = dict[str, Record]
+Written = TypeVar("Written", pb.SetModelResponse, pb.CopyModelResponse)
+
+_BYTES_A_CHANNEL = 96
+
+
+def place_of(core: Core, ref: pb.ModelRef) -> Place:
+    snapshot = ref.snapshot and limits.name(core.config, "snapshot", ref.snapshot)
+    return limits.name(core.config, "model", ref.model), snapshot
+
+
+async def get_model(
+    core: Core, call: Exchange, request: pb.GetModelRequest, response: pb.GetModelResponse
+) -> None:
+    place = place_of(core, request.model)
+    layers = await core.store.read(lambda transaction: _existing(transaction, place))
+    await call.admit(sum(map(rows.size_of, layers.values())))
+    for session in layers.values():
+        values.put_record(call.writer, response.sessions.add(), session)
+
+
+async def set_model(
+    core: Core, call: Exchange, request: pb.SetModelRequest, response: pb.SetModelResponse
+) -> Later:
+    model, _ = place = place_of(core, request.model)
+    names = [limits.name(core.config, "layer", layer.name) for layer in request.layers]
+    if not names or len(set(names)) < len(names):
+        raise invalid("layers", "at least one, with distinct names", names)
+    choices = [values.take_choices(layer.settings) for layer in request.layers]
+    shapes = [chosen.get("channels", ()) for chosen in choices]
+    for shape in shapes:
+        limits.channels(core.config, shape)
+    await call.admit(_BYTES_A_CHANNEL * sum(abs(math.prod(shape)) for shape in shapes))
+    await call.receive()
+    fields = [values.take_fields(call, layer.state) for layer in request.layers]
+
+    def assign(transaction: Transaction) -> pb.SetModelResponse:
+        before, written = transaction.layers(*place), {}
+        for layer, chosen, given in zip(request.layers, choices, fields, strict=True):
+            if old := None if request.replace else before.get(layer.name):
+                new = transaction.successor(writing.agreeing(old, chosen))
+            elif "channels" in chosen:
+                new = writing.new_session(core, transaction, (model, layer.name), chosen)
+                new.state.version = int(checks.count("version", layer.state.version, ()))
+            else:
+                raise invalid("channels", f"a shape for the new layer {layer.name!r}", None)
+            new.state = running.assign(new.state, new.settings, given)
+            new.frozen = layer.frozen if layer.HasField("frozen") else new.frozen
+            written[layer.name] = new
+        _replace(transaction, place, before, written if request.replace else before | written)
+        return _listing(pb.SetModelResponse(), written)
+
+    return writing.once(core, call, request, response, (model, ""), assign)
+
+
+async def copy_model(
+    core: Core, call: Exchange, request: pb.CopyModelRequest, response: pb.CopyModelResponse
+) -> Later:
+    source, target = place_of(core, request.source), place_of(core, request.target)
+
+    def copy(transaction: Transaction) -> pb.CopyModelResponse:
+        originals, before = _existing(transaction, source), transaction.layers(*target)
+        if before and not request.overwrite:
+            raise Conflict(f"{_words(target)} already exists", "MODEL_EXISTS")
+        after = {}
+        for layer, original in originals.items():
+            old = before.get(layer)
+            if old and target[1] == LIVE and old.settings.channels == original.settings.channels:
+                after[layer] = transaction.successor(
+                    old, settings=original.settings, state=original.state
+                )
+            else:
+                after[layer] = dataclasses.replace(original, model=target[0], id=writing.new_id())
+        _replace(transaction, target, before, after)
+        return _listing(pb.CopyModelResponse(), after)
+
+    return writing.once(core, call, request, response, (target[0], ""), copy, also=source[:1])
+
+
+async def delete_model(
+    core: Core, call: Exchange, request: pb.DeleteModelRequest, response: pb.DeleteModelResponse
+) -> Later:
+    place = place_of(core, request.model)
+
+    def delete(transaction: Transaction) -> pb.DeleteModelResponse:
+        before = _existing(transaction, place)
+        _replace(transaction, place, before, {})
+        return pb.DeleteModelResponse(layers=len(before))
+
+    return writing.once(core, call, request, response, (place[0], ""), delete)
+
+
+def _existing(transaction: Transaction, place: Place) -> Layers:
+    if layers := transaction.layers(*place):
+        return layers
+    raise NotFound(f"{_words(place)} does not exist", "NO_SNAPSHOT" if place[1] else "NO_MODEL")
+
+
+def _replace(transaction: Transaction, place: Place, before: Layers, after: Layers) -> None:
+    changed = (layer for layer in before | after if before.get(layer) is not after.get(layer))
+    snapshots = (place[1] != LIVE) * (bool(after) - bool(before))
+    transaction.put({(*place, layer): after.get(layer) for layer in changed}, snapshots)
+
+
+def _listing(response: Written, layers: Layers) -> Written:
+    for session in layers.values():
+        values.put_summary(INLINE, response.sessions.add(), session)
+    return response
+
+
+def _words(place: Place) -> str:
+    model, snapshot = place
+    return f"the snapshot {snapshot!r} of model {model!r}" if snapshot else f"the model {model!r}"

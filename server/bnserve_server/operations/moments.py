@@ -1,0 +1,100 @@
+"""The calls that work on moments alone: Moments, MomentsBackward, Observe and Merge."""
+
+import bnserve_kernels as kernels
+from bnserve_kernels import checks
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.results import Moments
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.values import Record
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.operations import inputs
+
+
+async def moments(
+    core: Core, call: Exchange, request: pb.MomentsRequest, response: pb.MomentsResponse
+) -> None:
+    values.put_moments(call.writer, response.moments, await _measure(core, call, request, None))
+
+
+async def moments_backward(
+    core: Core,
+    call: Exchange,
+    request: pb.MomentsBackwardRequest,
+    response: pb.MomentsBackwardResponse,
+) -> None:
+    x = inputs.Input(core, call, request, inputs.spec(core, "x", request.x))
+    await call.admit(x.working, x.spec.result, None if x.is_rearranged else request.x)
+    await call.receive()
+    dx = call.output(x.spec.result)
+    await x.run(kernels.moments_backward, x.required("dmean"), x.required("dmean_square"), out=dx)
+    call.writer.put(response.dx, dx)
+
+
+async def observe(
+    core: Core, call: Exchange, request: pb.ObserveRequest, response: pb.ObserveResponse
+) -> Later:
+    session = await core.sessions.get(request.session)
+    batches = checks.count("batches", request.batches, ()) or 1
+    synced = request.HasField("sync")
+    if batches != 1 and (synced or session.settings.averaging != "pooled"):
+        raise invalid("batches", "1, unless averaging is pooled and there is no sync", batches)
+    if request.HasField("moments"):
+        await call.admit()
+        await call.receive()
+        batch = values.take_moments(call, request.moments, session.settings.channels)
+    else:
+        batch = await _measure(core, call, request, session)
+        call.release()
+    if synced:
+        pending = core.updates.together(call, session, batch, request.sync, update=True)
+    else:
+        pending = core.updates.alone(call, session, batch, request.request_id, batches=int(batches))
+
+    async def finish() -> None:
+        outcome = await pending()
+        response.update.CopyFrom(outcome.update)
+        if synced:
+            values.put_moments(call.writer, response.moments, outcome.batch)
+        if request.return_session:
+            values.put_record(call.writer, response.session, outcome.session)
+
+    return finish
+
+
+async def merge(
+    core: Core, call: Exchange, request: pb.MergeRequest, response: pb.MergeResponse
+) -> Later:
+    session = await core.sessions.get(request.session)
+    channels = session.settings.channels
+    await call.admit()
+    await call.receive()
+    if request.HasField("sums"):
+        sums = values.take_sums(call, request.sums, channels)
+        total = core.rendezvous.add_up(call, session, request.sync, sums)
+
+        async def finish_sums() -> None:
+            values.put_sums(call.writer, response.sums, await total())
+
+        return finish_sums
+
+    shard = values.take_moments(call, request.moments, channels)
+    pending = core.updates.together(call, session, shard, request.sync, update=False)
+
+    async def finish_moments() -> None:
+        values.put_moments(call.writer, response.moments, (await pending()).batch)
+
+    return finish_moments
+
+
+async def _measure(
+    core: Core,
+    call: Exchange,
+    request: pb.MomentsRequest | pb.ObserveRequest,
+    session: Record | None,
+) -> Moments:
+    x = inputs.Input(core, call, request, inputs.spec(core, "x", request.x), session)
+    await call.admit(x.working)
+    await call.receive()
+    return await x.reduce(kernels.moments, session)

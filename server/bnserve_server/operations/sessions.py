@@ -1,0 +1,96 @@
+"""The calls on one session: create, get, update and delete."""
+
+import math
+
+from bnserve_kernels import conventions, running
+from bnserve_kernels.errors import Conflict
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import INLINE
+from bnserve_server import limits
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.operations import writing
+from bnserve_server.sessions import current
+from bnserve_server.store.transaction import LIVE, Transaction
+
+_BYTES_A_CHANNEL = 96
+"""A state, and its copies on the way into the store."""
+
+
+async def create_session(
+    core: Core, call: Exchange, request: pb.CreateSessionRequest, response: pb.CreateSessionResponse
+) -> Later:
+    model, layer = name = core.sessions.name(request.session)
+    choices = values.take_choices(request.settings)
+    look = core.sessions.find if "channels" in choices else core.sessions.get
+    if session := await look(request.session):
+        values.put_summary(call.writer, response.session, writing.agreeing(session, choices))
+        return None
+    call.require_write()
+    channels = conventions.create(choices).channels
+    limits.channels(core.config, channels)
+    await call.admit(_BYTES_A_CHANNEL * math.prod(channels))
+
+    def create(transaction: Transaction) -> pb.CreateSessionResponse:
+        session = transaction.session(model, layer)
+        if session is None:
+            session = writing.new_session(core, transaction, name, choices)
+            transaction.put({(model, LIVE, layer): session})
+        answer = pb.CreateSessionResponse()
+        values.put_summary(INLINE, answer.session, writing.agreeing(session, choices))
+        return answer
+
+    return writing.once(core, call, request, response, name, create)
+
+
+async def get_session(
+    core: Core, call: Exchange, request: pb.GetSessionRequest, response: pb.GetSessionResponse
+) -> None:
+    values.put_record(call.writer, response.session, await core.sessions.get(request.session))
+
+
+async def update_session(
+    core: Core, call: Exchange, request: pb.UpdateSessionRequest, response: pb.UpdateSessionResponse
+) -> Later:
+    model, layer = name = core.sessions.name(request.session)
+    choices = values.take_choices(request.settings)
+    await call.admit()
+    await call.receive()
+    fields = values.take_fields(call, request.state)
+
+    def update(transaction: Transaction) -> pb.UpdateSessionResponse:
+        old = current(transaction, model, layer, request.session.id)
+        if request.HasField("if_version") and request.if_version != old.state.version:
+            message = f"if_version is {request.if_version}, but the version is {old.state.version}"
+            raise Conflict(message, "VERSION_DIFFERS")
+        writing.agreeing(
+            old, {name: choices[name] for name in choices.keys() & {"convention", "channels"}}
+        )
+        settings = conventions.change(old.settings, choices)
+        state = running.reset(old.state) if request.reset else old.state
+        new = transaction.successor(
+            old,
+            settings=settings,
+            state=running.assign(state, settings, fields),
+            frozen=request.frozen if request.HasField("frozen") else old.frozen,
+        )
+        transaction.put({(model, LIVE, layer): new})
+        answer = pb.UpdateSessionResponse()
+        values.put_summary(INLINE, answer.session, new)
+        return answer
+
+    return writing.once(core, call, request, response, name, update)
+
+
+async def delete_session(
+    core: Core, call: Exchange, request: pb.DeleteSessionRequest, response: pb.DeleteSessionResponse
+) -> Later:
+    model, layer = name = core.sessions.name(request.session)
+
+    def delete(transaction: Transaction) -> pb.DeleteSessionResponse:
+        current(transaction, model, layer, request.session.id)
+        transaction.put({(model, LIVE, layer): None})
+        return pb.DeleteSessionResponse()
+
+    return writing.once(core, call, request, response, name, delete)

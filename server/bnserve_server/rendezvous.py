@@ -1,0 +1,212 @@
+"""Where the ranks of a sync group meet: in the store, so across restarts and replicas too.
+
+Each rank leaves its shard's moments or sums. The last merges them in rank order and stores the
+result as the round's receipt, in the same transaction as any update.
+"""
+
+import asyncio
+import functools
+import operator
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import Shape
+from bnserve_kernels.errors import Conflict, DeadlineExceeded, invalid
+from bnserve_kernels.results import GradientSums, Moments
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
+from bnserve_protos.wire.values import Record
+from bnserve_server import limits, receipts
+from bnserve_server.config import Config
+from bnserve_server.exchange import Exchange
+from bnserve_server.metrics import Metrics
+from bnserve_server.store.committer import Committer
+from bnserve_server.store.transaction import Arrival, Transaction
+
+Shard = TypeVar("Shard", Moments, GradientSums)
+T = TypeVar("T")
+
+_DEFAULT_TIMEOUT = 60.0
+_FIRST_POLL, _SLOWEST_POLL = 0.001, 0.05
+
+
+class Rendezvous:
+    def __init__(self, store: Committer, config: Config, metrics: Metrics) -> None:
+        self._store = store
+        self._config = config
+        self._metrics = metrics
+        self._rounds = weakref.WeakValueDictionary[bytes, asyncio.Future[Any]]()
+
+    def meet(
+        self,
+        call: Exchange,
+        session: Record,
+        sync: pb.Sync,
+        shard: Shard,
+        purpose: str,
+        conclude: Callable[[Transaction, Shard], tuple[T, bytes]],
+        recall: Callable[[Transaction, bytes], T],
+    ) -> Callable[[], Awaitable[T]]:
+        """Queue this rank's arrival, and return a way to wait for the round's result.
+
+        `conclude` makes the result and its stored form from the merged shards, and `recall` reads
+        that form back.
+        """
+        self._check(sync)
+        key = f"\0{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
+        finished = self._rounds.setdefault(key, asyncio.get_running_loop().create_future())
+        terms = f"size {sync.size}, {purpose}"
+        deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
+        arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
+        rank = _Rank(key, session, sync, arrival, shard, conclude, recall, finished)
+        arrived = self._store.write(rank.arrive, (session.model,), key)
+        return functools.partial(self._wait, call, rank, arrived)
+
+    def add_up(
+        self, call: Exchange, session: Record, sync: pb.Sync, shard: GradientSums
+    ) -> Callable[[], Awaitable[GradientSums]]:
+        channels = session.settings.channels
+        return self.meet(
+            call,
+            session,
+            sync,
+            shard,
+            "gradients",
+            conclude=lambda _, total: (total, _encode(total)),
+            recall=lambda _, answer: _decode(answer, shard, channels),
+        )
+
+    async def _wait(
+        self, call: Exchange, rank: "_Rank[Any, T]", arrived: asyncio.Future[T | None]
+    ) -> T:
+        result = await call.committed(arrived)
+        if result is not None:
+            return result
+        began, crowded = time.monotonic(), len(self._rounds) > self._config.max_sync_groups
+        with call.parked():
+            result = None if crowded else await self._watch(rank)
+            if result is None:
+                result = await self._store.write(rank.leave, (rank.session.model,), rank.key)
+            self._metrics.sync_wait.observe((), time.monotonic() - began)
+            if result is None and crowded:
+                raise limits.exceeded(
+                    self._config, "max_sync_groups", "the number of waiting rounds"
+                )
+            if result is None:
+                self._metrics.sync_timeouts[()] += 1
+                message = f"{rank} timed out waiting for {rank.missing}, and updated nothing"
+                raise DeadlineExceeded(message, "SYNC_TIMEOUT")
+            return result
+
+    async def _watch(self, rank: "_Rank[Any, T]") -> T | None:
+        """A round that ends on another replica shows only in the store."""
+        polling, pause = self._store.database.shared, _FIRST_POLL
+        while (left := rank.arrival.deadline - time.time()) > 0:
+            await asyncio.wait([rank.finished], timeout=min(pause, left) if polling else left)
+            if rank.finished.done():
+                return rank.finished.result()
+            if polling and (result := await self._store.read(rank.look)) is not None:
+                return result
+            pause = min(1.25 * pause, _SLOWEST_POLL)
+        return None
+
+    def _check(self, sync: pb.Sync) -> None:
+        limits.name(self._config, "sync.group", sync.group)
+        checks.number("sync.timeout", sync.timeout, at_most=86400)
+        if sync.size > self._config.max_sync_size:
+            raise limits.exceeded(self._config, "max_sync_size", f"a sync size of {sync.size}")
+        if sync.size < 1:
+            raise invalid("sync.size", "at least 1", sync.size)
+        if not 0 <= sync.rank < sync.size:
+            raise invalid("sync.rank", f"0 to {sync.size - 1}", sync.rank)
+
+
+@dataclass
+class _Rank(Generic[Shard, T]):
+    """One rank's steps in the store. Each returns the round's result, if there is one yet."""
+
+    key: bytes
+    session: Record
+    sync: pb.Sync
+    arrival: Arrival
+    shard: Shard
+    conclude: Callable[[Transaction, Shard], tuple[T, bytes]]
+    recall: Callable[[Transaction, bytes], T]
+    finished: asyncio.Future[T]
+    missing: str = ""
+
+    def __str__(self) -> str:
+        return f"rank {self.sync.rank} of sync group {self.sync.group!r}, round {self.sync.round},"
+
+    def look(self, transaction: Transaction) -> T | None:
+        receipt = transaction.receipt(self.key)
+        if receipt is None:
+            return None
+        start = self.arrival.rank * receipts.DIGEST_BYTES
+        if not receipt.digest[start:].startswith(self.arrival.digest):
+            raise Conflict(f"{self} differs from what that round finished with", "SYNC_MISMATCH")
+        return self.recall(transaction, receipt.answer)
+
+    def arrive(self, transaction: Transaction) -> T | None:
+        if (result := self.look(transaction)) is not None:
+            return result
+        mine, arrivals = self.arrival, transaction.arrivals(self.key)
+        present = {other.rank: other for other in arrivals if other.deadline > transaction.now}
+        for other in present.values():
+            if other.terms != mine.terms:
+                message = f"{self} says {mine.terms}, but rank {other.rank} says {other.terms}"
+                raise Conflict(message, "SYNC_MISMATCH")
+        if present.setdefault(mine.rank, mine).digest != mine.digest:
+            raise Conflict(f"{self} has already come with other data", "SYNC_MISMATCH")
+        if len(present) < self.sync.size:
+            transaction.arrive(self.key, mine, _encode(self.shard))
+            return None
+        return self._finish(transaction, [present[rank] for rank in sorted(present)])
+
+    def leave(self, transaction: Transaction) -> T | None:
+        if (result := self.look(transaction)) is not None:
+            return result
+        others = {other.rank: other.deadline for other in transaction.arrivals(self.key)}
+        others.pop(self.arrival.rank, None)
+        ranks = [rank for rank in range(self.sync.size) if rank != self.arrival.rank]
+        absent = [rank for rank in ranks if rank not in others]
+        absent = absent or [rank for rank in ranks if others[rank] <= transaction.now]
+        self.missing = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+        transaction.withdraw(self.key, self.arrival.rank)
+        return None
+
+    def _finish(self, transaction: Transaction, everyone: list[Arrival]) -> T:
+        stored, channels = transaction.take_shards(self.key), self.session.settings.channels
+        shards = [
+            self.shard if rank == self.arrival.rank else _decode(stored[rank], self.shard, channels)
+            for rank in range(len(everyone))
+        ]
+        result, answer = self.conclude(transaction, functools.reduce(operator.add, shards))
+        transaction.add_receipt(self.key, b"".join(rank.digest for rank in everyone), answer)
+        transaction.on_commit.append(functools.partial(self._announce, result))
+        return result
+
+    def _announce(self, result: T) -> None:
+        if not self.finished.done():
+            self.finished.set_result(result)
+
+
+def _encode(shard: Moments | GradientSums) -> bytes:
+    message = pb.MergeResponse()
+    if isinstance(shard, Moments):
+        values.put_moments(INLINE, message.moments, shard)
+    else:
+        values.put_sums(INLINE, message.sums, shard)
+    return message.SerializeToString()
+
+
+def _decode(data: bytes, like: Shard, channels: Shape) -> Shard:
+    message = pb.MergeResponse.FromString(data)
+    if isinstance(like, Moments):
+        return values.take_moments(NO_ATTACHMENTS, message.moments, channels)
+    return values.take_sums(NO_ATTACHMENTS, message.sums, channels)

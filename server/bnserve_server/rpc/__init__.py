@@ -1,0 +1,1 @@
+"""gRPC: unary calls and streams, thin over one table of handlers."""

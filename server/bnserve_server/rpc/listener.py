@@ -1,0 +1,130 @@
+"""The gRPC server itself: its address, its services, its health and its drain."""
+
+import contextlib
+import socket
+from collections import defaultdict
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
+from bnserve_protos.wire import channel
+from bnserve_server.config import Config
+from bnserve_server.core import Core
+from bnserve_server.rpc import stream, tls
+from bnserve_server.rpc.door import Context, Door
+from bnserve_server.rpc.table import BATCH_NORM, METHODS, SESSIONS, reported
+from bnserve_server.rpc.tokens import Guard, Tokens
+from bnserve_server.rpc.unary import Unary
+
+_Health = health_pb2.HealthCheckResponse
+
+
+class Listener:
+    """Binds at once, answers health checks from `start`, and takes calls from `open`."""
+
+    def __init__(self, core: Core) -> None:
+        self.is_serving = False
+        self._config = config = core.config
+        self._door = Door(core, Tokens(config))
+        self._health = health.aio.HealthServicer()
+        guards = [Guard(self._door.tokens, self._refusal)] if self._door.tokens.required else []
+        self._server = grpc.aio.server(interceptors=guards, options=_options(config))
+        self._add_services()
+        self.address = self._bind(tls.credentials(config))
+
+    async def start(self) -> None:
+        await self._report(serving=False)
+        await self._server.start()
+
+    async def open(self) -> None:
+        self._door.warm.set()
+        await self._report(serving=True)
+
+    async def drain(self) -> None:
+        await self._report(serving=False)
+        grace = self._config.drain_seconds if self._door.warm.is_set() else 0
+        self._door.close()
+        await self._server.stop(grace)
+
+    async def _report(self, serving: bool) -> None:
+        self.is_serving = serving
+        for service in ("", BATCH_NORM, SESSIONS):
+            await self._health.set(service, _Health.SERVING if serving else _Health.NOT_SERVING)
+
+    def _add_services(self) -> None:
+        unary = Unary(self._door)
+        services: dict[str, dict[str, Any]] = defaultdict(dict)
+        services[BATCH_NORM]["Stream"] = stream.handler(self._door)
+        for method in METHODS.values():
+            services[method.service][method.name] = unary.handler(method)
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(*service) for service in services.items()]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        listed = BATCH_NORM, SESSIONS, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(listed, self._server)
+
+    def _bind(self, credentials: grpc.ServerCredentials | None) -> str:
+        config, address = self._config, self._config.listen
+        guarded = credentials and (self._door.tokens.required or config.tls_client_ca)
+        if not (channel.is_local(address) or guarded or config.insecure):
+            raise FailedPrecondition(
+                f"{address} is not loopback, so it needs TLS (--tls-cert, --tls-key) with tokens "
+                "(--token-file) or client certificates (--tls-client-ca), or else --insecure"
+            )
+        if _is_taken(address):
+            raise FailedPrecondition(f"cannot listen on {address}: another server is there")
+        try:
+            if credentials:
+                port = self._server.add_secure_port(address, credentials)
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            message = f"cannot listen on {address} (--listen): it is in use, or not this machine's"
+            raise FailedPrecondition(message) from None
+        return address if address.startswith("unix") else f"{address.rpartition(':')[0]}:{port}"
+
+    def _refusal(self, path: str, error: Unauthenticated) -> Any:
+        """For a caller with no valid token. Probes have none, so overall health is not refused."""
+        _, service, name = path.split("/")
+
+        async def refuse(context: Context, labels: object) -> Error:
+            return reported(error, name)
+
+        async def check_health(_: object, context: Context) -> bytes:
+            status = _Health.SERVING if self.is_serving else _Health.NOT_SERVING
+            return bytes(_Health(status=status).SerializeToString())
+
+        if (service, name) == (health.SERVICE_NAME, "Check"):
+            return grpc.stream_unary_rpc_method_handler(check_health)
+        kind = "bidi_stream" if name in ("Stream", "ServerReflectionInfo") else "unary"
+        return self._door.handler((kind, service, name), refuse)
+
+
+def _options(config: Config) -> list[tuple[str, int | str]]:
+    return [
+        *channel.OPTIONS,
+        ("grpc.so_reuseport", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", channel.KEEPALIVE_MS // 4),
+        # Twice the limit, so that a message somewhat over it gets our error and its advice.
+        ("grpc.max_receive_message_length", min(2 * config.max_message_bytes, 2**31 - 1)),
+        # Decompression would let a small message take a large one's memory.
+        ("grpc.compression_enabled_algorithms_bitset", 1),
+    ]
+
+
+def _is_taken(address: str) -> bool:
+    """gRPC would unlink a live Unix socket, and bind whichever of a name's addresses is free."""
+    with contextlib.suppress(OSError, ValueError, OverflowError):
+        if address.startswith("unix:"):
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.connect(address.removeprefix("unix:").removeprefix("//"))
+            return True
+        host, _, port = address.rpartition(":")
+        if host.lower() == "localhost":
+            socket.create_connection((host, int(port)), timeout=1).close()
+            return True
+    return False

@@ -1,0 +1,69 @@
+"""A stream's shared memory, inside the budget: it counts up to the highest byte in use."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import Error, ResourceExhausted, invalid
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
+from bnserve_protos.wire.shared_memory import Segment
+from bnserve_server.core import Core
+
+_LARGEST = 16 << 30
+"""Of address space, which thousands of streams must be able to map."""
+
+
+class Shared:
+    def __init__(self, core: Core, end: Callable[[Error], None]) -> None:
+        self._core = core
+        self._end = end
+        self._segment: Segment | None = None
+        self._top = 0
+
+    def open(self, response: pb.OpenResponse) -> None:
+        """Offer shared memory if it can be had. If not, the client just stays on the socket."""
+        with contextlib.suppress(OSError):
+            self._segment = self._segment or Segment(min(self._core.budget.total, _LARGEST))
+            response.shared_memory.CopyFrom(self._segment.offer)
+
+    def view(self, name: str, place: pb.Attachment) -> Array:
+        size = len(self._segment.memory) if self._segment else 0
+        start, end = place.shared_offset, place.shared_offset + place.size
+        if self._segment is None or end > size:
+            expected = f"a place within the stream's {size} bytes of shared memory"
+            raise invalid(name, expected, f"bytes {start} to {end}")
+        self._count(max(self._top, end))
+        return np.frombuffer(self._segment.memory[start:end], np.uint8)
+
+    def shrink(self, top: int) -> None:
+        """The client frees the pages itself, and is believed only as far as they are gone."""
+        if self._segment:
+            self._count(min(self._top, max(top, self._segment.resident_bytes())))
+
+    def close(self) -> None:
+        self._core.budget.drop(self)
+        if self._segment:
+            self._segment.close()
+            self._segment = None
+
+    def _count(self, top: int) -> None:
+        self._top = top
+        if top:
+            self._core.budget.hold(self, top, self._evict)
+        else:
+            self._core.budget.drop(self)
+        if self._segment is None:
+            raise _full()
+
+    def _evict(self) -> None:
+        self._core.metrics.evictions["shared_memory",] += 1
+        self.close()
+        self._end(_full())
+
+
+def _full() -> ResourceExhausted:
+    message = "the server's memory budget has no room for this stream's shared memory"
+    return ResourceExhausted(message, SHARED_MEMORY_FULL)

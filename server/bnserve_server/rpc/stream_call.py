@@ -1,0 +1,190 @@
+"""One call on a stream: its tensors come inline, in chunks or in shared memory."""
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import invalid
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import frames
+from bnserve_protos.wire.tensors import Spec, StreamWriter, spec_of
+from bnserve_server import limits
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange
+from bnserve_server.metrics import RECEIVE
+from bnserve_server.rpc.inbox import Inbox
+from bnserve_server.rpc.outbox import Outbox, Piece
+from bnserve_server.rpc.shared import Shared
+
+_BYTES_AN_ATTACHMENT = 512
+
+
+class Channels(NamedTuple):
+    """What a stream lends to its calls."""
+
+    core: Core
+    inbox: Inbox
+    outbox: Outbox
+    shared: Shared
+    kept: set[bytes]
+
+
+class StreamCall(Exchange):
+    __slots__ = ("_awaited", "_filled", "_is_last", "_message", "_output", "_spare", "_stream")
+
+    writer: "_Sender"
+
+    def __init__(self, stream: Channels, message: pb.Call, is_last: bool, writable: bool) -> None:
+        core = stream.core
+        Exchange.__init__(self, core.budget, core.metrics, writable, core.config.stall_seconds)
+        self.owner = stream.kept
+        self.writer = _Sender(stream.outbox, message.id)
+        self._stream, self._message, self._is_last = stream, message, is_last
+        self._awaited: deque[int] | None = None
+        """The attachments that have yet to arrive, of which the first has `_filled` bytes."""
+        self._filled = 0
+        self._spare: int | None = None
+        self._output: Array | None = None
+
+    def release(self, nbytes: int | None = None) -> None:
+        if nbytes is None:
+            self._output = self.writer.shared_output = None
+        Exchange.release(self, nbytes)
+
+    async def admit(
+        self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
+    ) -> None:
+        places = self._message.attachments
+        if output and self._message.HasField("output"):
+            self._output = self._place_output(output)
+        elif spare and spare.HasField("attachment") and not self.is_shared(spare):
+            self._spare = spare.attachment
+        elif output:
+            working += 3 * output.nbytes if not places else output.nbytes
+        if not places:
+            await self.reserve(working)
+            return
+
+        chunked = [at for at, place in enumerate(places) if not place.HasField("shared_offset")]
+        if chunked and not self._is_last:
+            raise invalid(
+                "attachments", "chunks for only the last call of a frame", "an earlier one"
+            )
+        config = self._stream.core.config
+        if (largest := max(place.size for place in places)) > config.max_tensor_bytes:
+            raise limits.exceeded(config, "max_tensor_bytes", f"an attachment of {largest} bytes")
+        working += _BYTES_AN_ATTACHMENT * len(places)
+        await self.reserve(working + sum(places[at].size for at in chunked))
+        self.attachments = [self._place(place) for place in places]
+        self._awaited = deque(at for at in chunked if places[at].size)
+
+    async def receive(self, but: pb.Tensor | None = None) -> bool:
+        if not (awaited := self._awaited):
+            return False
+        last = awaited[-1]
+        piecewise = but is not None and self._spare == but.attachment == last
+        began = perf_counter()
+        while len(awaited) > piecewise:
+            await self._take_chunk(awaited)
+        if not piecewise:
+            self._metrics.phases.observe(RECEIVE, perf_counter() - began)
+        return piecewise
+
+    async def advance(self) -> int:
+        assert self._awaited
+        began = perf_counter()
+        filled = await self._take_chunk(self._awaited)
+        self._metrics.phases.observe(RECEIVE, perf_counter() - began)
+        return filled
+
+    def is_shared(self, message: pb.Tensor) -> bool:
+        places = self._message.attachments
+        return (
+            message.HasField("attachment")
+            and message.attachment < len(places)
+            and places[message.attachment].HasField("shared_offset")
+        )
+
+    def output(self, spec: Spec) -> Array:
+        if self._output is None:
+            if self._spare is None:
+                self._output = spec.view(self._budget.buffers.take(spec.nbytes))
+            else:
+                self._output = self.take("input", pb.Tensor(attachment=self._spare), spec)
+        return self._output
+
+    def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
+        message.MergeFromString(spec.header)
+        message.attachment, send = self.writer.begin(spec.raw(array))
+        return send
+
+    def _place(self, place: pb.Attachment) -> Array:
+        if not place.HasField("shared_offset"):
+            return self._budget.buffers.take(place.size)
+        view = self._stream.shared.view("attachments", place)
+        self._metrics.bytes["shared_memory", "received"] += place.size
+        return view
+
+    def _place_output(self, spec: Spec) -> Array:
+        place = self._message.output
+        if place.size != spec.nbytes or not place.HasField("shared_offset"):
+            raise invalid("output", f"{spec.nbytes} bytes of shared memory", f"{place.size} bytes")
+        output = self.writer.shared_output = spec.view(self._stream.shared.view("output", place))
+        self.writer.count = 1
+        self._metrics.bytes["shared_memory", "sent"] += place.size
+        return output
+
+    async def _take_chunk(self, awaited: deque[int]) -> int:
+        chunk = await self._stream.inbox.chunk()
+        buffer = self.attachments[awaited[0]]
+        start, end = self._filled, self._filled + len(chunk)
+        if end > len(buffer):
+            raise invalid(
+                "chunk", f"at most the attachment's last {len(buffer) - start} bytes", len(chunk)
+            )
+        buffer.data[start:end] = chunk
+        self._filled = end
+        if end == len(buffer):
+            awaited.popleft()
+            self._filled = 0
+        return end
+
+
+class _Sender(StreamWriter):
+    """Large tensors leave as soon as they are put, ahead of the reply."""
+
+    __slots__ = ("_id", "_outbox", "count", "inlined", "shared_output")
+
+    def __init__(self, outbox: Outbox, id: int) -> None:
+        self._outbox, self._id = outbox, id
+        self.count = self.inlined = 0
+        self.shared_output: Array | None = None
+
+    def put(self, message: pb.Tensor, array: Array) -> None:
+        message.Clear()
+        if array is self.shared_output:
+            message.MergeFromString(spec_of(array).header)
+            message.attachment = 0
+        else:
+            StreamWriter.put(self, message, array)
+
+    def attach(self, array: Array, spec: Spec) -> int:
+        index, send = self.begin(spec.raw(array))
+        send(spec.nbytes)
+        return index
+
+    def begin(self, raw: Array) -> tuple[int, Callable[[int], None]]:
+        """A new attachment's index, and a function that sends it up to a given byte."""
+        sent = 0
+
+        def send(end: int) -> None:
+            nonlocal sent
+            for chunk in frames.chunks(raw[sent:end]):
+                head = pb.StreamResponse(chunk_id=self._id, attachment_size=0 if sent else len(raw))
+                self._outbox.add(Piece(head.SerializeToString(), chunk, None))
+                sent += len(chunk)
+
+        self.count += 1
+        return self.count - 1, send

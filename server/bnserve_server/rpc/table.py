@@ -1,0 +1,99 @@
+"""The one table of methods, and what happens around each on every transport."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from bnserve_kernels.errors import Error, ResourceExhausted
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.errors import INPUT_GONE, code_of
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange, Later
+from bnserve_server.logs import log
+from bnserve_server.operations import backward, forward, listings, models, moments, sessions
+
+BATCH_NORM, SESSIONS = "bnserve.v1.BatchNormService", "bnserve.v1.SessionService"
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    service: str
+    name: str
+    request: type[Message]
+    response: type[Message]
+    handler: Callable[[Core, Exchange, Any, Any], Awaitable[Later]]
+    writes: Callable[[Any], bool]
+    """Whether a request needs a read-write token."""
+
+    def start(self, core: Core, call: Exchange, request: Any, response: Any) -> Awaitable[Later]:
+        if not call.writable and self.writes(request):
+            call.require_write()
+        return self.handler(core, call, request, response)
+
+
+def always(request: Message) -> bool:
+    return True
+
+
+def never(request: Message) -> bool:
+    return False
+
+
+def _method(
+    service: str, handler: Callable[..., Awaitable[Later]], writes: Callable[[Any], bool]
+) -> Method:
+    name = handler.__name__.title().replace("_", "")
+    request, response = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
+    return Method(service, name, request, response, handler, writes)
+
+
+METHODS = {
+    handler.__name__: _method(service, handler, writes)
+    for service, handler, writes in (
+        (BATCH_NORM, forward.forward, forward.writes),
+        (BATCH_NORM, backward.backward, backward.writes),
+        (BATCH_NORM, moments.moments, never),
+        (BATCH_NORM, moments.moments_backward, never),
+        (SESSIONS, sessions.create_session, never),  # It asks, if the session is absent.
+        (SESSIONS, sessions.get_session, never),
+        (SESSIONS, listings.list_sessions, never),
+        (SESSIONS, sessions.update_session, always),
+        (SESSIONS, sessions.delete_session, always),
+        (SESSIONS, moments.observe, always),
+        (SESSIONS, moments.merge, always),
+        (SESSIONS, models.get_model, never),
+        (SESSIONS, listings.list_models, never),
+        (SESSIONS, models.set_model, always),
+        (SESSIONS, models.copy_model, always),
+        (SESSIONS, models.delete_model, always),
+    )
+}
+"""By the name of their field in a stream's Call."""
+
+
+def reported(cause: Exception, method: str, request: Message | None = None) -> Error:
+    """Log why a call failed, and return the error that its caller gets."""
+    if isinstance(cause, Error):
+        error, fault = cause, None
+    elif isinstance(cause, MemoryError):
+        error, fault = ResourceExhausted("the server is out of memory", "OUT_OF_MEMORY"), None
+    else:
+        error, fault = Error("the server met an internal error, and has logged it"), cause
+    log(
+        logging.ERROR
+        if fault
+        else logging.DEBUG
+        if error.reason == INPUT_GONE
+        else logging.WARNING,
+        "call failed",
+        fault,
+        method=method,
+        request_id=getattr(request, "request_id", "")[:256],
+        code=code_of(error).name,
+        reason=error.reason,
+        message=str(error),
+    )
+    return error

@@ -1,0 +1,96 @@
+"""Unary calls, with their tensors inline."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+import grpc
+
+from bnserve_kernels.errors import DeadlineExceeded, Error, invalid
+from bnserve_protos.wire import frames
+from bnserve_protos.wire.tensors import Spec
+from bnserve_server.exchange import Exchange
+from bnserve_server.metrics import RECEIVE, SEND
+from bnserve_server.rpc.door import Context, Door
+from bnserve_server.rpc.table import Method, reported
+from bnserve_server.series import Labels
+
+_COPIES = 4
+"""Of a request: gRPC's, the bytes, the message and its arrays."""
+_TURN_SECONDS = 0.25
+
+
+class Unary:
+    def __init__(self, door: Door) -> None:
+        self._door = door
+        self._core = core = door.core
+        # A message's size is known only once it has been read, so only so many are read at once.
+        room = core.budget.total // (2 * _COPIES * core.config.max_message_bytes)
+        self._turns = asyncio.Semaphore(max(room, 1))
+
+    def handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        async def serve(context: Context, labels: Labels) -> Error | None:
+            call, request = _UnaryCall(self._door), None
+            try:
+                call.writable = self._door.tokens.may_write(context)
+                request = await self._read(context, labels, call, method)
+                response = method.response()
+                if later := await method.start(self._core, call, request, response):
+                    await later()
+                await self._write(context, labels, response.SerializeToString())
+            except Exception as cause:
+                return reported(cause, method.name, request).with_traceback(None)
+            finally:
+                call.release()
+            return None
+
+        return self._door.handler(("unary", method.service, method.name), serve)
+
+    async def _read(self, context: Context, labels: Labels, call: Exchange, method: Method) -> Any:
+        began, metrics = perf_counter(), self._core.metrics
+        async with self._turns:
+            reading = asyncio.ensure_future(context.read())
+            # A slow client gives up its turn, and reads on without one.
+            await asyncio.wait([reading], timeout=_TURN_SECONDS)
+        data = await self._in_time(reading, "send its request")
+        if not isinstance(data, bytes):
+            raise invalid("message", f"one {method.request.__name__}", "none")
+        metrics.phases.observe(RECEIVE, perf_counter() - began)
+        metrics.received[labels] += 1
+        metrics.bytes["unary", "received"] += len(data)
+        self._door.check_size(len(data))
+        await call.reserve(_COPIES * len(data))
+        return frames.parse(method.request, data)
+
+    async def _write(self, context: Context, labels: Labels, data: bytes) -> None:
+        began, metrics = perf_counter(), self._core.metrics
+        await self._in_time(context.write(data), "read its response")
+        metrics.phases.observe(SEND, perf_counter() - began)
+        metrics.sent[labels] += 1
+        metrics.bytes["unary", "sent"] += len(data)
+
+    async def _in_time(self, step: Any, action: str) -> Any:
+        seconds = self._core.config.stall_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await step
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"the client took over {seconds:g} s to {action}", "STALLED"
+            ) from None
+        except grpc.aio.BaseError:
+            raise asyncio.CancelledError from None
+
+
+class _UnaryCall(Exchange):
+    """It already holds its input, so it is refused memory at once where a stream's call waits."""
+
+    __slots__ = ("_door",)
+
+    def __init__(self, door: Door) -> None:
+        super().__init__(door.core.budget, door.core.metrics, writable=False, patience=0)
+        self._door = door
+
+    async def admit(self, working: int = 0, output: Spec | None = None, spare: Any = None) -> None:
+        self._door.check_size(output.nbytes if output else 0)
+        await super().admit(working, output, spare)

@@ -1,0 +1,69 @@
+"""A server's life: open the store, bind, warm the kernels, serve, drain."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import logging
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from bnserve_protos.wire import buffers
+from bnserve_server import devices, limits, monitoring
+from bnserve_server.config import Config
+from bnserve_server.core import Core
+from bnserve_server.logs import log
+from bnserve_server.rpc.listener import Listener
+from bnserve_server.store import open_database
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    """Where gRPC is served, with the port that was bound."""
+    metrics_address: str | None
+    store: str
+
+
+@contextlib.asynccontextmanager
+async def running(config: Config) -> AsyncIterator[Server]:
+    """Yield once the server is SERVING, and drain it on the way out."""
+    limits.check_options(config)
+    buffers.keep_chunks_on_the_heap()
+    async with contextlib.AsyncExitStack() as stack:
+        database = await asyncio.to_thread(open_database, config.store)
+        stack.callback(database.close)
+        core = Core(config, database)
+        stack.push_async_callback(core.close)
+        listener = Listener(core)
+        await listener.start()
+        metrics_address = None
+        try:
+            if config.metrics.lower() != "off":
+                monitor = monitoring.serving(
+                    config.metrics, core.metrics, lambda: listener.is_serving
+                )
+                metrics_address = stack.enter_context(monitor)
+        finally:
+            stack.push_async_callback(listener.drain)
+        log(logging.INFO, "warming the kernels", store=database.location)
+        core.compute.cuda_from = await asyncio.to_thread(devices.prepare, config)
+
+        device = "cpu" if core.compute.cuda_from == math.inf else "cuda"
+        version = importlib.metadata.version("bnserve")
+        core.metrics.build[version, device, database.kind] = 1
+        stack.callback(asyncio.create_task(core.keep_tidy()).cancel)
+        await listener.open()
+        log(
+            logging.INFO,
+            "serving",
+            address=listener.address,
+            metrics=metrics_address or "off",
+            store=database.location,
+            device=device,
+            memory_budget=core.budget.total,
+            version=version,
+        )
+        yield Server(listener.address, metrics_address, database.location)
+        log(logging.INFO, "draining")
+    log(logging.INFO, "stopped")

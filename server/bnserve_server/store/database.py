@@ -1,0 +1,42 @@
+"""What the store needs of a database."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
+
+from bnserve_kernels.errors import Unavailable
+
+Row = tuple[Any, ...]
+
+
+class Interrupted(Unavailable):
+    """The transaction was cut short, committed or not, and may well work if it is run again."""
+
+    reason = "STORE_UNREACHABLE"
+
+
+def failed(cause: object) -> Unavailable:
+    return Unavailable(f"the store failed: {cause}", "STORE_FAILED")
+
+
+class Database(Protocol):
+    """One connection, used by one thread at a time. Every failure is an `Unavailable`."""
+
+    kind: str
+    location: str
+    """Where the data is, without any secret."""
+    shared: bool
+    """Whether other servers may write to it too."""
+    blob: str
+    text: str
+    """The SQL types of bytes, and of text that sorts by its bytes."""
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        """Run one statement, with `?` for each parameter."""
+
+    def begin(self, models: Collection[str]) -> None:
+        """Start a transaction that is the only writer of `models` until it ends."""
+
+    def rollback(self) -> None:
+        """End any open transaction. Never raises."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,57 @@
+"""The tables, and the migrations that bring an older store up to them."""
+
+from bnserve_kernels.errors import FailedPrecondition
+from bnserve_server.store.database import Database
+
+# Entry n takes a store from format version n to n + 1. A released entry never changes.
+MIGRATIONS = [
+    [
+        """CREATE TABLE bnserve_store (
+            version BIGINT NOT NULL,
+            sessions BIGINT NOT NULL, snapshots BIGINT NOT NULL, bytes BIGINT NOT NULL)""",
+        "INSERT INTO bnserve_store VALUES (0, 0, 0, 0)",
+        # `snapshot` is '' for a live session. `summary` is a bnserve.v1.Session, `vectors` are its
+        # mean, variance, scale and bias as little-endian float64, and `checksum` is their CRC-32.
+        """CREATE TABLE bnserve_sessions (
+            model {text}, snapshot {text}, layer {text},
+            summary {blob} NOT NULL, checksum BIGINT NOT NULL, vectors {blob} NOT NULL,
+            PRIMARY KEY (model, snapshot, layer))""",
+        # The answer to each write and sync round, and a digest of what was asked.
+        """CREATE TABLE bnserve_receipts (
+            key {blob} PRIMARY KEY, expires DOUBLE PRECISION NOT NULL,
+            digest {blob} NOT NULL, answer {blob} NOT NULL)""",
+        "CREATE INDEX bnserve_receipts_expires ON bnserve_receipts (expires)",
+        # The scale and bias that a session had up to `version`, for replays of earlier Forwards.
+        """CREATE TABLE bnserve_affines (
+            session {text}, version BIGINT, expires DOUBLE PRECISION NOT NULL,
+            vectors {blob} NOT NULL, PRIMARY KEY (session, version))""",
+        "CREATE INDEX bnserve_affines_expires ON bnserve_affines (expires)",
+        # The ranks that have come to an unfinished round. A shard counts only until its `deadline`.
+        """CREATE TABLE bnserve_ranks (
+            round {blob}, rank BIGINT, expires DOUBLE PRECISION NOT NULL,
+            deadline DOUBLE PRECISION NOT NULL, terms {text} NOT NULL,
+            digest {blob} NOT NULL, shard {blob} NOT NULL, PRIMARY KEY (round, rank))""",
+        "CREATE INDEX bnserve_ranks_expires ON bnserve_ranks (expires)",
+    ],
+]
+
+
+def version_of(database: Database, tables: list[str]) -> int:
+    """The format version of a database that has `tables`. Raises if it is newer than this code."""
+    if "bnserve_store" not in tables:
+        return 0
+    [(version,)] = database.execute("SELECT version FROM bnserve_store")
+    if version > len(MIGRATIONS):
+        raise FailedPrecondition(
+            f"the store {database.location} has format version {version}, and this bnserve reads "
+            f"up to {len(MIGRATIONS)}: upgrade bnserve"
+        )
+    return int(version)
+
+
+def migrate(database: Database, version: int) -> None:
+    """Bring a store up from `version`, inside the caller's transaction."""
+    for number, statements in enumerate(MIGRATIONS[version:], start=version + 1):
+        for statement in statements:
+            database.execute(statement.format(blob=database.blob, text=database.text))
+        database.execute("UPDATE bnserve_store SET version = ?", [number])

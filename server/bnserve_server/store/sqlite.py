@@ -1,0 +1,106 @@
+"""SQLite as the store: one file, owned by one connection."""
+
+import contextlib
+import sqlite3
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from bnserve_kernels.errors import FailedPrecondition, Unavailable, invalid
+from bnserve_server.store import schema
+from bnserve_server.store.database import Row, failed
+
+_PRAGMAS = (
+    "locking_mode = EXCLUSIVE",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",  # On macOS a plain fsync stops at the drive's cache.
+    f"journal_size_limit = {64 << 20}",
+)
+
+
+class SQLite:
+    kind = "sqlite"
+    shared = False
+    blob = "BLOB"
+    text = "TEXT"
+
+    def __init__(self, location: str) -> None:
+        if "://" in location:
+            scheme = location.partition("://")[0]
+            raise invalid("store", "a file or a postgresql:// URL", f"a {scheme}:// URL")
+        path = Path(location).expanduser().absolute()
+        self.location = str(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                self._inspect(path)
+            else:
+                path.touch(0o600)
+            self._own(path)
+        except (OSError, sqlite3.Error, Unavailable) as error:
+            raise self._refusal(error.__cause__ or error) from None
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        try:
+            return self._connection.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise failed(error) from error
+
+    def begin(self, models: Collection[str]) -> None:
+        self.execute("BEGIN IMMEDIATE")
+
+    def rollback(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self._connection.rollback()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _connect(self, path: Path, options: str) -> None:
+        self._connection = sqlite3.connect(
+            f"{path.as_uri()}?{options}",
+            uri=True,
+            timeout=0.5,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+
+    def _inspect(self, path: Path) -> None:
+        """Vet an existing file read-only: a writer would fold the log into it on closing."""
+        self._connect(path, "mode=ro")
+        with contextlib.closing(self._connection):
+            self._version()
+            [(verdict,)] = self.execute("PRAGMA quick_check(1)")
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(" ".join(verdict.split()))
+
+    def _own(self, path: Path) -> None:
+        self._connect(path, "mode=rw")
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for pragma in _PRAGMAS:
+                self.execute(f"PRAGMA {pragma}")
+            self.execute("BEGIN EXCLUSIVE")
+            schema.migrate(self, self._version())
+            self.execute("COMMIT")
+            on_failure.pop_all()
+
+    def _version(self) -> int:
+        tables = [name for (name,) in self.execute("SELECT name FROM sqlite_master")]
+        version = schema.version_of(self, tables)
+        if tables and not version:
+            raise FailedPrecondition(f"{self.location} is another program's database")
+        return version
+
+    def _refusal(self, cause: BaseException) -> FailedPrecondition:
+        if getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            return FailedPrecondition(
+                f"the store {self.location} is in use by another process: a SQLite file has one "
+                "server, so stop that one or choose another --store"
+            )
+        if type(cause) is sqlite3.DatabaseError:
+            return FailedPrecondition(
+                f"the store {self.location} is damaged ({cause}), and was left as it is: start on "
+                "a new file and run `bnserve recover`"
+            )
+        return FailedPrecondition(f"cannot open the store {self.location}: {cause}")

@@ -1,0 +1,240 @@
+"""All the SQL, written once. A transaction serves a whole group of calls.
+
+Changes are gathered in memory and written in a few statements at the end. A call that raises must
+have changed nothing, so each does all its checking before its one `put`.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from bnserve_kernels.arrays import Vector
+from bnserve_protos.wire.values import Record
+from bnserve_server import limits
+from bnserve_server.config import Config
+from bnserve_server.store import rows
+from bnserve_server.store.database import Database, Row
+
+LIVE = ""
+"""The snapshot name of a model as it is now."""
+
+Key = tuple[str, str, str]
+"""(model, snapshot, layer)."""
+
+T = TypeVar("T")
+
+_ROWS_A_STATEMENT = 500
+_EXPIRED_A_SWEEP = 2000
+
+
+class Receipt(NamedTuple):
+    digest: bytes
+    answer: bytes
+
+
+class Arrival(NamedTuple):
+    rank: int
+    deadline: float
+    terms: str
+    digest: bytes
+
+
+class Transaction:
+    def __init__(self, database: Database, config: Config) -> None:
+        self._execute = database.execute
+        self._config = config
+        self.now = time.time()
+        self._expires = self.now + config.retention_seconds
+        self.sessions: dict[Key, Record | None] = {}
+        """Every session read or written, as it now stands."""
+        self.on_commit: list[Callable[[], None]] = []
+        """Run on the event loop, once the transaction is durable."""
+        self._changed: set[Key] = set()
+        self._receipts: dict[bytes, Receipt | None] = {}
+        self._new_receipts: list[Row] = []
+
+    def session(self, model: str, layer: str) -> Record | None:
+        key = model, LIVE, layer
+        if key not in self.sessions:
+            found = self._execute(
+                "SELECT summary, checksum, vectors FROM bnserve_sessions "
+                "WHERE model = ? AND snapshot = ? AND layer = ?",
+                key,
+            )
+            self.sessions[key] = rows.decode(model, layer, *found[0]) if found else None
+        return self.sessions[key]
+
+    def layers(self, model: str, snapshot: str) -> dict[str, Record]:
+        self.flush()
+        found = self._execute(
+            "SELECT layer, summary, checksum, vectors FROM bnserve_sessions "
+            "WHERE model = ? AND snapshot = ? ORDER BY layer",
+            [model, snapshot],
+        )
+        layers = {layer: rows.decode(model, layer, *columns) for layer, *columns in found}
+        self.sessions |= {(model, snapshot, layer): record for layer, record in layers.items()}
+        return layers
+
+    def put(self, changes: Mapping[Key, Record | None], snapshots: int = 0) -> None:
+        """Write or delete sessions that have been read, and count `snapshots` more of those."""
+        sessions = nbytes = 0
+        for key, new in changes.items():
+            old = self.sessions.get(key)
+            if old is None or new is None or old.id != new.id:
+                sessions += (key[1] == LIVE) * ((new is not None) - (old is not None))
+                nbytes += rows.size_of(new) - rows.size_of(old)
+        if sessions or snapshots or nbytes:
+            self._grow(sessions, snapshots, nbytes)
+        for key, new in changes.items():
+            if key[1] == LIVE and new and (old := self.sessions.get(key)):
+                self._keep_affine(old, new)
+            self.sessions[key] = new
+            self._changed.add(key)
+
+    def successor(self, old: Record, **changes: object) -> Record:
+        """The next version of a session."""
+        new = dataclasses.replace(old, written_at=self.now, **changes)  # type: ignore[arg-type]
+        new.state = dataclasses.replace(new.state, version=old.state.version + 1)
+        return new
+
+    def affine_at(self, session: Record, version: int) -> Sequence[Vector]:
+        """The scale and bias that `session` had at an earlier `version`."""
+        found = self._execute(
+            "SELECT vectors FROM bnserve_affines WHERE session = ? AND version >= ? "
+            "ORDER BY version LIMIT 1",
+            [session.id, version],
+        )
+        current = session.state.scale, session.state.bias
+        return rows.split(found[0][0], session.settings.channels) if found else current
+
+    def summaries(
+        self, model: tuple[str, str] | None, after: Sequence[str], count: int
+    ) -> list[Row]:
+        """(model, layer, summary) of one model or snapshot, or of every live session."""
+        columns = "SELECT model, layer, summary FROM bnserve_sessions WHERE"
+        if model is None:
+            rest = (
+                "snapshot = '' AND (model, snapshot, layer) > (?, '', ?) ORDER BY model, snapshot,"
+            )
+            return self._execute(f"{columns} {rest} layer LIMIT ?", [*after, count])
+        rest = "model = ? AND snapshot = ? AND layer > ? ORDER BY layer LIMIT ?"
+        return self._execute(f"{columns} {rest}", [*model, after[1], count])
+
+    def models(self, model: str, after: Sequence[str], count: int) -> list[Row]:
+        """(model, snapshot, layers), of every model if `model` is empty."""
+        only, parameters = ("model = ? AND", [model]) if model else ("", [])
+        return self._execute(
+            f"SELECT model, snapshot, COUNT(*) FROM bnserve_sessions WHERE {only} "
+            "(model, snapshot) > (?, ?) GROUP BY model, snapshot ORDER BY model, snapshot LIMIT ?",
+            [*parameters, *after, count],
+        )
+
+    def totals(self) -> Row:
+        """(sessions, snapshots, bytes)."""
+        return self._execute("SELECT sessions, snapshots, bytes FROM bnserve_store")[0]
+
+    def read_receipts(self, keys: Sequence[bytes]) -> None:
+        """Look up many receipts at once, ahead of `receipt`."""
+        self._receipts |= dict.fromkeys(keys)
+        for batch in _batches(keys):
+            found = self._execute(
+                f"SELECT key, digest, answer FROM bnserve_receipts WHERE key IN {_marks(batch)}",
+                batch,
+            )
+            self._receipts |= {key: Receipt(digest, answer) for key, digest, answer in found}
+
+    def receipt(self, key: bytes) -> Receipt | None:
+        if key not in self._receipts:
+            self.read_receipts([key])
+        return self._receipts[key]
+
+    def add_receipt(self, key: bytes, digest: bytes, answer: bytes) -> None:
+        self._receipts[key] = Receipt(digest, answer)
+        self._new_receipts.append((key, self._expires, digest, answer))
+
+    def arrivals(self, round: bytes) -> list[Arrival]:
+        found = self._execute(
+            "SELECT rank, deadline, terms, digest FROM bnserve_ranks WHERE round = ?", [round]
+        )
+        return [Arrival(*row) for row in found]
+
+    def arrive(self, round: bytes, arrival: Arrival, shard: bytes) -> None:
+        self._execute(
+            "INSERT INTO bnserve_ranks (round, expires, rank, deadline, terms, digest, shard) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (round, rank) DO UPDATE SET "
+            "expires = excluded.expires, deadline = excluded.deadline, terms = excluded.terms, "
+            "digest = excluded.digest, shard = excluded.shard",
+            [round, max(self._expires, arrival.deadline), *arrival, shard],
+        )
+
+    def withdraw(self, round: bytes, rank: int) -> None:
+        """The row stays, so that other ranks' timeouts name only those that never came."""
+        sql = "UPDATE bnserve_ranks SET deadline = 0 WHERE round = ? AND rank = ?"
+        self._execute(sql, [round, rank])
+
+    def take_shards(self, round: bytes) -> dict[int, bytes]:
+        found = self._execute("SELECT rank, shard FROM bnserve_ranks WHERE round = ?", [round])
+        self._execute("DELETE FROM bnserve_ranks WHERE round = ?", [round])
+        return dict(found)
+
+    def sweep(self) -> bool:
+        """Delete some of what has expired, and say whether more is left."""
+        more = False
+        for table in ("bnserve_receipts", "bnserve_affines", "bnserve_ranks"):
+            oldest = f"SELECT expires FROM {table} WHERE expires < ? ORDER BY expires LIMIT ?"
+            span = f"SELECT COUNT(*), MAX(expires) FROM ({oldest}) AS oldest"
+            [(count, last)] = self._execute(span, [self.now, _EXPIRED_A_SWEEP])
+            if count:
+                self._execute(f"DELETE FROM {table} WHERE expires <= ?", [last])
+            more |= count == _EXPIRED_A_SWEEP
+        return more
+
+    def flush(self) -> None:
+        for key in self._changed:
+            if record := self.sessions[key]:
+                self._execute(
+                    "INSERT INTO bnserve_sessions VALUES (?, ?, ?, ?, ?, ?) "
+                    "ON CONFLICT (model, snapshot, layer) DO UPDATE SET summary = excluded.summary, "
+                    "checksum = excluded.checksum, vectors = excluded.vectors",
+                    [*key, *rows.encode(record)],
+                )
+            else:
+                sql = "DELETE FROM bnserve_sessions WHERE model = ? AND snapshot = ? AND layer = ?"
+                self._execute(sql, key)
+        for batch in _batches(self._new_receipts):
+            marks = ", ".join([_marks(batch[0])] * len(batch))
+            columns = [column for row in batch for column in row]
+            self._execute(f"INSERT INTO bnserve_receipts VALUES {marks}", columns)
+        self._changed.clear()
+        self._new_receipts.clear()
+
+    def _grow(self, *growth: int) -> None:
+        add = (
+            "UPDATE bnserve_store SET "
+            "sessions = sessions + ?, snapshots = snapshots + ?, bytes = bytes + ?"
+        )
+        self._execute(add, growth)
+        units = "sessions", "snapshots", "stored_bytes"
+        for unit, more, total in zip(units, growth, self.totals(), strict=True):
+            if more > 0 and total > getattr(self._config, f"max_{unit}"):
+                self._execute(add, [-more for more in growth])
+                what = f"a total of {total} {unit.replace('_', ' ')}"
+                raise limits.exceeded(self._config, f"max_{unit}", what)
+
+    def _keep_affine(self, old: Record, new: Record) -> None:
+        was, now = old.state, new.state
+        if old.id == new.id and (was.scale is not now.scale or was.bias is not now.bias):
+            self._execute(
+                "INSERT INTO bnserve_affines VALUES (?, ?, ?, ?)",
+                [old.id, was.version, self._expires, rows.join(was.scale, was.bias)],
+            )
+
+
+def _batches(items: Sequence[T]) -> Iterable[Sequence[T]]:
+    starts = range(0, len(items), _ROWS_A_STATEMENT)
+    return (items[start : start + _ROWS_A_STATEMENT] for start in starts)
+
+
+def _marks(parameters: Sequence[object]) -> str:
+    return f"({', '.join('?' * len(parameters))})"
