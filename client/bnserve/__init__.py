@@ -1,0 +1,63 @@
+"""The bnserve client: batch normalization on a server that keeps the running statistics."""
+
+import importlib
+from types import ModuleType
+
+from bnserve import aio
+from bnserve.blocking import Client, Model, Session, connect
+from bnserve.results import Loaded, ModelSummary, Result, SessionSummary, Update, UpdateWarning
+from bnserve.sync import Sync
+from bnserve.transport.endpoint import TLS
+from bnserve_kernels.conventions import Settings
+from bnserve_kernels.errors import (
+    Conflict,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from bnserve_kernels.results import Gradients, GradientSums, Moments
+from bnserve_kernels.running import State
+
+__all__ = [
+    "TLS",
+    "Client",
+    "Conflict",
+    "DeadlineExceeded",
+    "Error",
+    "FailedPrecondition",
+    "GradientSums",
+    "Gradients",
+    "InvalidArgument",
+    "Loaded",
+    "Model",
+    "ModelSummary",
+    "Moments",
+    "NotFound",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Result",
+    "Session",
+    "SessionSummary",
+    "Settings",
+    "State",
+    "Sync",
+    "Unauthenticated",
+    "Unavailable",
+    "Update",
+    "UpdateWarning",
+    "aio",
+    "connect",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`bnserve.ops` and `bnserve.torch` load on first use, so that torch stays optional."""
+    if name in ("ops", "torch"):
+        return importlib.import_module(f"bnserve.{name}")
+    raise AttributeError(f"module 'bnserve' has no attribute {name!r}")

@@ -1,0 +1,120 @@
+"""The async client: the same calls, with `await`."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from typing import Self, Unpack
+
+from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
+from bnserve.calls.forward import StreamOptions
+from bnserve.drivers.tasks import awaitable, pipeline, run
+from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
+from bnserve.results import Result
+from bnserve_kernels.arrays import TensorLike
+from bnserve_kernels.conventions import Channels, Convention, Overrides
+
+__all__ = ["Client", "Model", "Session", "connect"]
+
+
+def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions]) -> "Client":
+    """A client of the server at HOST:PORT or unix:PATH. It connects with its first call."""
+    return Client(address, **options)
+
+
+class Session(SessionHandle):
+    """One layer's settings and running statistics, on the server."""
+
+    forward = awaitable(forward.session_forward)
+    backward = awaitable(backward.backward)
+    observe = awaitable(sessions.observe)
+    state = awaitable(sessions.state)
+    set = awaitable(sessions.set_state)
+    configure = awaitable(sessions.configure)
+    freeze = awaitable(sessions.freeze)
+    unfreeze = awaitable(sessions.unfreeze)
+    reset = awaitable(sessions.reset)
+    delete = awaitable(sessions.delete)
+
+    def stream(
+        self,
+        batches: Iterable[TensorLike] | AsyncIterable[TensorLike],
+        **options: Unpack[StreamOptions],
+    ) -> AsyncIterator[Result]:
+        """`forward` on each batch, pipelined and in order.
+
+        It reads up to 128 batches or 32 MiB ahead. Those already sent still count if the loop ends
+        early.
+        """
+        source, index = _asynchronous(batches), itertools.count()
+        plans = (forward.streamed_forward(self, next(index), x, **options) async for x in source)
+        return pipeline(self.connection, plans)
+
+
+class Model(ModelHandle):
+    """All the layers of one model together."""
+
+    load = awaitable(models.load)
+    save = awaitable(models.save)
+    states = awaitable(models.states)
+    layers = awaitable(models.layers)
+    snapshot = awaitable(models.snapshot)
+    snapshots = awaitable(models.snapshots)
+    restore = awaitable(models.restore)
+    copy = awaitable(models.copy)
+    delete = awaitable(models.delete)
+
+
+class Client(ClientHandle):
+    """One connection, safe to share between tasks."""
+
+    forward = awaitable(forward.forward)
+    gradients = awaitable(backward.gradients)
+    backward = awaitable(backward.backward)
+    moments_backward = awaitable(moments.moments_backward)
+    moments = awaitable(moments.moments)
+    empty = awaitable(memory.empty)
+    sessions = awaitable(models.all_sessions)
+    models = awaitable(models.all_models)
+    backup = awaitable(backups.backup)
+    recover = awaitable(backups.recover)
+
+    async def session(
+        self,
+        model: str,
+        layer: str = "default",
+        *,
+        channels: Channels | None = None,
+        convention: Convention | None = None,
+        **overrides: Unpack[Overrides],
+    ) -> Session:
+        """Open a session, creating it if `channels` is given. Contradicting one is a Conflict."""
+        plan = sessions.open_session(self, model, layer, channels, convention, overrides)
+        return Session(self, await run(self.connection, plan))
+
+    def model(self, name: str) -> Model:
+        return Model(self, name)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _asynchronous(
+    batches: Iterable[TensorLike] | AsyncIterable[TensorLike],
+) -> AsyncIterator[TensorLike]:
+    if isinstance(batches, AsyncIterable):
+        async for x in batches:
+            yield x
+    elif isinstance(batches, Sequence):
+        for x in batches:
+            yield x
+    else:
+        # A plain iterator may block, and would stop the loop with it.
+        iterator, end = iter(batches), object()
+        while (x := await asyncio.to_thread(next, iterator, end)) is not end:
+            yield x

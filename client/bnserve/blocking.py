@@ -1,0 +1,97 @@
+"""The blocking client."""
+
+from collections.abc import Iterable, Iterator
+from typing import Self, Unpack
+
+from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
+from bnserve.calls.forward import StreamOptions
+from bnserve.drivers.threads import blocking, pipeline, run
+from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
+from bnserve.results import Result
+from bnserve_kernels.arrays import TensorLike
+from bnserve_kernels.conventions import Channels, Convention, Overrides
+
+
+def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions]) -> "Client":
+    """A client of the server at HOST:PORT or unix:PATH. It connects with its first call."""
+    return Client(address, **options)
+
+
+class Session(SessionHandle):
+    """One layer's settings and running statistics, on the server."""
+
+    forward = blocking(forward.session_forward)
+    backward = blocking(backward.backward)
+    observe = blocking(sessions.observe)
+    state = blocking(sessions.state)
+    set = blocking(sessions.set_state)
+    configure = blocking(sessions.configure)
+    freeze = blocking(sessions.freeze)
+    unfreeze = blocking(sessions.unfreeze)
+    reset = blocking(sessions.reset)
+    delete = blocking(sessions.delete)
+
+    def stream(
+        self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]
+    ) -> Iterator[Result]:
+        """`forward` on each batch, pipelined and in order.
+
+        It reads up to 128 batches or 32 MiB ahead. Those already sent still count if the loop ends
+        early.
+        """
+        plans = (forward.streamed_forward(self, i, x, **options) for i, x in enumerate(batches))
+        return pipeline(self.connection, plans)
+
+
+class Model(ModelHandle):
+    """All the layers of one model together."""
+
+    load = blocking(models.load)
+    save = blocking(models.save)
+    states = blocking(models.states)
+    layers = blocking(models.layers)
+    snapshot = blocking(models.snapshot)
+    snapshots = blocking(models.snapshots)
+    restore = blocking(models.restore)
+    copy = blocking(models.copy)
+    delete = blocking(models.delete)
+
+
+class Client(ClientHandle):
+    """One connection, safe to share between threads."""
+
+    forward = blocking(forward.forward)
+    gradients = blocking(backward.gradients)
+    backward = blocking(backward.backward)
+    moments_backward = blocking(moments.moments_backward)
+    moments = blocking(moments.moments)
+    empty = blocking(memory.empty)
+    sessions = blocking(models.all_sessions)
+    models = blocking(models.all_models)
+    backup = blocking(backups.backup)
+    recover = blocking(backups.recover)
+
+    def session(
+        self,
+        model: str,
+        layer: str = "default",
+        *,
+        channels: Channels | None = None,
+        convention: Convention | None = None,
+        **overrides: Unpack[Overrides],
+    ) -> Session:
+        """Open a session, creating it if `channels` is given. Contradicting one is a Conflict."""
+        plan = sessions.open_session(self, model, layer, channels, convention, overrides)
+        return Session(self, run(self.connection, plan))
+
+    def model(self, name: str) -> Model:
+        return Model(self, name)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,6 @@
+"""Every call, written once as a plan with no I/O, for the blocking and the async client to run.
+
+Everywhere, `axes` are the kept axes; `mask` broadcasts against x and is True where an element
+counts; `out` receives y or dx, and may be an input; and a write that repeats an earlier one's
+`request_id` changes nothing.
+"""

@@ -1,0 +1,128 @@
+"""Backward, from a Forward's result or from its parts."""
+
+from bnserve.calls.requests import put_axes, put_tensors
+from bnserve.handles import ClientHandle, SessionHandle
+from bnserve.results import Result, Saved
+from bnserve.sync import Sync
+from bnserve.transport.call import Call, Plan
+from bnserve_kernels import checks, layout
+from bnserve_kernels.arrays import Array, TensorLike, as_array
+from bnserve_kernels.checks import Axes
+from bnserve_kernels.errors import FailedPrecondition, invalid
+from bnserve_kernels.results import Gradients, GradientSums
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import tensors, values
+from bnserve_protos.wire.errors import INPUT_GONE
+from bnserve_protos.wire.tensors import INLINE_BYTES, Spec
+
+
+def backward(
+    self: ClientHandle | SessionHandle,
+    result: Result,
+    dy: TensorLike,
+    *,
+    x: TensorLike | None = None,
+    sync: Sync | None = None,
+    out: Array | None = None,
+) -> Plan[Gradients]:
+    """The gradients of the Forward that gave `result`, whatever has happened to the session since.
+
+    `x` is needed only if that Forward did not keep it. A synced Forward has a synced Backward, in
+    the same round unless `sync` says otherwise.
+    """
+    saved, x = saved_input(result, x)
+    used, sync = saved.statistics, sync or (saved.sync if saved.training else None)
+    if sync and not isinstance(self, SessionHandle):
+        raise invalid("result", "the backward of its own session, as it was synced", "the client's")
+    dy, kept = as_array("dy", dy), saved.kept
+    while True:
+        call = Call()
+        request = call.message.backward
+        request.training = saved.training
+        if sync and isinstance(self, SessionHandle):
+            self.refer(request.session)
+            sync.put(call, request.sync, self.connection.timeout)
+        if kept:
+            request.kept = kept
+        else:
+            call.put(request.x, x)
+        _put_formula(request, used.axes, used.epsilon, used.epsilon_outside)
+        put_tensors(
+            call,
+            request,
+            mean=used.mean,
+            variance=used.variance,
+            scale=saved.scale,
+            mask=saved.mask,
+        )
+        try:
+            return (yield from _backward(call, saved.spec, x, dy, out))
+        except FailedPrecondition as error:
+            if error.reason != INPUT_GONE:
+                raise
+            kept = b""
+
+
+def gradients(
+    self: ClientHandle,
+    x: TensorLike,
+    dy: TensorLike,
+    mean: TensorLike,
+    variance: TensorLike,
+    *,
+    axes: Axes = 1,
+    scale: TensorLike | None = None,
+    epsilon: float = 1e-5,
+    epsilon_outside: bool = False,
+    training: bool = True,
+    sums: GradientSums | None = None,
+    recenter: bool = False,
+    mask: TensorLike | None = None,
+    out: Array | None = None,
+) -> Plan[Gradients]:
+    """Backward with no earlier Forward: `bnserve_kernels.backward`, run on the server."""
+    x, call = as_array("x", x), Call()
+    request = call.message.backward
+    request.training, request.recenter = bool(training), bool(recenter)
+    _put_formula(request, axes, epsilon, epsilon_outside)
+    put_tensors(call, request, x=x, mean=mean, variance=variance, scale=scale, mask=mask)
+    if sums is not None:
+        values.put_sums(call, request.sums, sums)
+    return _backward(call, tensors.spec_of(x), x, as_array("dy", dy), out)
+
+
+def saved_input(result: Result, x: TensorLike | None) -> tuple[Saved, Array]:
+    """What a Forward saved, and its x: the kept one, or else the caller's."""
+    saved = result.saved if isinstance(result, Result) else None
+    if saved is None:
+        raise invalid(
+            "result", "what a client's or session's forward returned", type(result).__name__
+        )
+    if saved.x is not None:
+        return saved, saved.x
+    if x is None:
+        raise invalid("x", "the input of the Forward, since that did not keep it (keep=True)", None)
+    x = as_array("x", x)
+    checks.same_shape("x", x.shape, saved.spec.shape)
+    if x.dtype != saved.spec.dtype:
+        raise invalid("x", f"dtype {saved.spec.dtype}, as in the Forward", x.dtype)
+    return saved, layout.arranged(x, x.dtype, saved.spec.order)
+
+
+def _backward(call: Call, spec: Spec, x: Array, dy: Array, out: Array | None) -> Plan[Gradients]:
+    call.put(call.message.backward.dy, dy)
+    call.expect(spec.result, out, x, dy, spare=dy.nbytes > INLINE_BYTES)
+    answer = yield call
+    response = answer.reply.backward
+    names = (
+        ("dscale", "dbias")
+        if call.message.backward.training
+        else ("dscale", "dbias", "dmean", "dvariance")
+    )
+    vectors = (answer.take(name, getattr(response, name)) for name in names)
+    return Gradients(answer.output(response.dx, spec.result, out), *vectors)
+
+
+def _put_formula(request: pb.BackwardRequest, axes: Axes, epsilon: float, outside: bool) -> None:
+    put_axes(request.axes, axes)
+    request.epsilon, request.epsilon_outside = checks.number("epsilon", epsilon), bool(outside)

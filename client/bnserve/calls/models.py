@@ -1,0 +1,194 @@
+"""The calls on whole models. Each is atomic across the layers."""
+
+from collections.abc import Iterable
+from typing import Unpack
+
+from bnserve import checkpoints
+from bnserve.checkpoints import Layer
+from bnserve.handles import ClientHandle, ModelHandle, text
+from bnserve.results import Loaded, ModelSummary, SessionSummary
+from bnserve.transport.call import Call, Plan
+from bnserve.transport.endpoint import File
+from bnserve_kernels import conventions
+from bnserve_kernels.conventions import Convention, Overrides
+from bnserve_kernels.running import State
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import NO_ATTACHMENTS
+from bnserve_protos.wire.values import Record
+
+
+def load(
+    self: ModelHandle,
+    path: File,
+    *,
+    convention: Convention | None = None,
+    request_id: str | None = None,
+    **overrides: Unpack[Overrides],
+) -> Plan[Loaded]:
+    """Set every batch normalization layer of a safetensors file, creating those that are absent.
+
+    Only a file from `save` records its settings. Any other needs a `convention`, and `epsilon`
+    too if the model was trained with another than that convention's.
+    """
+    choices = conventions.chosen(convention=convention, **overrides)
+    checkpoint = checkpoints.read(path, choices)
+    written = yield from set_layers(self.client, _ref(self), checkpoint.layers, False, request_id)
+    epsilon = None if checkpoint.is_recorded else written[0].settings.epsilon
+    return Loaded([layer.name for layer in checkpoint.layers], checkpoint.skipped, epsilon)
+
+
+def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[list[str]]:
+    """Write every layer's state and settings to a safetensors file. Returns the layers' names."""
+    found = yield from records(self.client, _ref(self, snapshot))
+    checkpoints.write(path, found)
+    return [record.layer for record in found]
+
+
+def states(self: ModelHandle, *, snapshot: str | None = None) -> Plan[dict[str, State]]:
+    """Every layer's state, as of one instant."""
+    found = yield from records(self.client, _ref(self, snapshot))
+    return {record.layer: record.state for record in found}
+
+
+def snapshot(
+    self: ModelHandle, name: str, *, overwrite: bool = False, request_id: str | None = None
+) -> Plan[list[str]]:
+    """Keep a copy of the model as it is now. Returns the layers' names."""
+    return _copy(self, _ref(self), _ref(self, text("snapshot", name)), overwrite, request_id)
+
+
+def restore(self: ModelHandle, name: str, *, request_id: str | None = None) -> Plan[list[str]]:
+    """Make the model what it was at a snapshot, deleting any layer made since. Versions rise."""
+    return _copy(self, _ref(self, text("snapshot", name)), _ref(self), True, request_id)
+
+
+def copy(
+    self: ModelHandle, name: str, *, overwrite: bool = False, request_id: str | None = None
+) -> Plan[list[str]]:
+    """Copy every layer into the model `name`. Returns the layers' names."""
+    return _copy(self, _ref(self), pb.ModelRef(model=text("model", name)), overwrite, request_id)
+
+
+def delete(
+    self: ModelHandle, *, snapshot: str | None = None, request_id: str | None = None
+) -> Plan[int]:
+    """Delete one snapshot, or else every layer but no snapshot. Returns how many layers went."""
+    call = Call()
+    request = call.message.delete_model
+    request.model.CopyFrom(_ref(self, snapshot))
+    request.request_id = self.client.identify(call, request_id)
+    return (yield call).reply.delete_model.layers
+
+
+def layers(self: ModelHandle, *, snapshot: str | None = None) -> Plan[list[SessionSummary]]:
+    """The model's layers, by name."""
+    return _sessions(_ref(self, snapshot))
+
+
+def snapshots(self: ModelHandle) -> Plan[list[str]]:
+    """The names of the model's snapshots."""
+    return [found.snapshot for found in (yield from _models(self.name)) if found.snapshot]
+
+
+def all_sessions(self: ClientHandle) -> Plan[list[SessionSummary]]:
+    """Every layer of every model."""
+    return _sessions(None)
+
+
+def all_models(self: ClientHandle) -> Plan[list[ModelSummary]]:
+    """Every model and every snapshot."""
+    return _models("")
+
+
+def records(client: ClientHandle, ref: pb.ModelRef) -> Plan[list[Record]]:
+    call = Call()
+    call.message.get_model.model.CopyFrom(ref)
+    answer = yield call
+    return [values.take_record(answer, session) for session in answer.reply.get_model.sessions]
+
+
+def set_layers(
+    client: ClientHandle,
+    ref: pb.ModelRef,
+    new: Iterable[Layer],
+    replace: bool,
+    request_id: str | None,
+) -> Plan[list[pb.Session]]:
+    call = Call()
+    request = call.message.set_model
+    request.model.CopyFrom(ref)
+    request.replace, request.request_id = replace, client.identify(call, request_id)
+    for layer in new:
+        message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
+        values.put_choices(message.settings, layer.choices)
+        values.put_fields(call, message.state, layer.fields)
+    return _noted(client, (yield call).reply.set_model.sessions)
+
+
+def _copy(
+    model: ModelHandle,
+    source: pb.ModelRef,
+    target: pb.ModelRef,
+    overwrite: bool,
+    request_id: str | None,
+) -> Plan[list[str]]:
+    call = Call()
+    request = pb.CopyModelRequest(source=source, target=target, overwrite=bool(overwrite))
+    request.request_id = model.client.identify(call, request_id)
+    call.message.copy_model.CopyFrom(request)
+    written = (yield call).reply.copy_model.sessions
+    return [
+        session.layer for session in (written if target.snapshot else _noted(model.client, written))
+    ]
+
+
+def _noted(client: ClientHandle, written: Iterable[pb.Session]) -> list[pb.Session]:
+    for session in written:
+        client.wrote(session.id, session.state.version)
+    return list(written)
+
+
+def _ref(model: ModelHandle, snapshot: str | None = None) -> pb.ModelRef:
+    return pb.ModelRef(
+        model=model.name, snapshot="" if snapshot is None else text("snapshot", snapshot)
+    )
+
+
+def _sessions(model: pb.ModelRef | None) -> Plan[list[SessionSummary]]:
+    found: list[SessionSummary] = []
+    token = ""
+    while True:
+        call = Call()
+        call.message.list_sessions.CopyFrom(pb.ListSessionsRequest(model=model, page_token=token))
+        page = (yield call).reply.list_sessions
+        found += map(_summary, page.sessions)
+        if not (token := page.next_page_token):
+            return found
+
+
+def _models(only: str) -> Plan[list[ModelSummary]]:
+    found: list[ModelSummary] = []
+    token = ""
+    while True:
+        call = Call()
+        call.message.list_models.CopyFrom(pb.ListModelsRequest(model=only, page_token=token))
+        page = (yield call).reply.list_models
+        found += (ModelSummary(m.ref.model, m.ref.snapshot or None, m.layers) for m in page.models)
+        if not (token := page.next_page_token):
+            return found
+
+
+def _summary(session: pb.Session) -> SessionSummary:
+    settings, state = values.take_settings(session.settings), session.state
+    return SessionSummary(
+        session.model,
+        session.layer,
+        settings,
+        values.take_count(NO_ATTACHMENTS, state.count, settings.channels),
+        state.batches,
+        state.version,
+        state.primed,
+        session.frozen,
+        session.written_at,
+    )

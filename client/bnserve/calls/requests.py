@@ -1,0 +1,34 @@
+"""What the calls that carry tensors share."""
+
+from bnserve.transport.call import Answer, Call, Plan
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import TensorLike, as_array
+from bnserve_kernels.checks import Axes
+from bnserve_kernels.errors import FailedPrecondition, invalid
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import tensors, values
+from bnserve_protos.wire.errors import INPUT_GONE
+
+
+def put_tensors(call: Call, request: object, **fields: TensorLike | None) -> None:
+    """Put those of `fields` that are not None, in order."""
+    for name, value in fields.items():
+        if value is not None:
+            call.put(getattr(request, name), as_array(name, value))
+
+
+def put_axes(message: pb.Axes, axes: Axes) -> None:
+    kept = checks.integers("axes", axes)
+    if any(abs(axis) > tensors.MAX_RANK for axis in kept):
+        raise invalid("axes", "axes of x", axes)
+    values.put_axes(message, kept)
+
+
+def insisting(call: Call) -> Plan[Answer]:
+    """A rank whose input was dropped while it waited sends it again, and finds its round done."""
+    while True:
+        try:
+            return (yield call)
+        except FailedPrecondition as error:
+            if error.reason != INPUT_GONE:
+                raise

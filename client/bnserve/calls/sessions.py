@@ -1,0 +1,173 @@
+"""The calls on one session's settings and state."""
+
+from typing import Unpack
+
+from bnserve.calls.requests import insisting, put_axes, put_tensors
+from bnserve.handles import ClientHandle, SessionHandle, text
+from bnserve.results import Update, warn_of
+from bnserve.sync import Sync
+from bnserve.transport.call import Call, Plan
+from bnserve_kernels import checks, conventions
+from bnserve_kernels.arrays import TensorLike, as_array
+from bnserve_kernels.checks import Axes
+from bnserve_kernels.conventions import Channels, Convention, Overrides
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.results import Count, Moments
+from bnserve_kernels.running import State
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.values import Record
+
+
+def open_session(
+    client: ClientHandle,
+    model: str,
+    layer: str,
+    channels: Channels | None,
+    convention: Convention | None,
+    overrides: Overrides,
+) -> Plan[pb.Session]:
+    call = Call()
+    request = call.message.create_session
+    request.session.model, request.session.layer = text("model", model), text("layer", layer)
+    choices = conventions.chosen(channels=channels, convention=convention, **overrides)
+    values.put_choices(request.settings, choices)
+    request.request_id = client.identify(call, None)
+    return (yield call).reply.create_session.session
+
+
+def record(self: SessionHandle) -> Plan[Record]:
+    call = Call()
+    self.refer(call.message.get_session.session)
+    answer = yield call
+    found = values.take_record(answer, answer.reply.get_session.session)
+    self.settings = found.settings
+    return found
+
+
+def state(self: SessionHandle) -> Plan[State]:
+    """The running statistics, scale, bias, counts and version."""
+    return (yield from record(self)).state
+
+
+def set_state(
+    self: SessionHandle,
+    state: State | None = None,
+    *,
+    mean: TensorLike | None = None,
+    variance: TensorLike | None = None,
+    scale: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    count: Count | None = None,
+    batches: int | None = None,
+    if_version: int | None = None,
+    request_id: str | None = None,
+) -> Plan[int]:
+    """Set a whole `state`, some fields, or both, in one write. Returns the new version.
+
+    With `if_version`, it is a Conflict if the session is at any other.
+    """
+    if not isinstance(state, State | None):
+        raise invalid("state", "what state() returns", type(state).__name__)
+    given = {"mean": mean, "variance": variance, "scale": scale, "bias": bias}
+    given |= {"count": count, "batches": batches}
+    fields = values.fields_of(state) if state else {}
+    fields |= {name: value for name, value in given.items() if value is not None}
+    if mean is not None or variance is not None:
+        fields["primed"] = True
+    if not fields:
+        raise invalid("set", "a state or at least one field", "nothing")
+    call = Call()
+    values.put_fields(call, call.message.update_session.state, fields)
+    if if_version is not None:
+        call.message.update_session.if_version = int(checks.count("if_version", if_version, ()))
+    return _update(self, call, request_id)
+
+
+def configure(
+    self: SessionHandle, *, request_id: str | None = None, **overrides: Unpack[Overrides]
+) -> Plan[int]:
+    """Change settings, for every client. Returns the new version."""
+    call = Call()
+    values.put_choices(call.message.update_session.settings, conventions.chosen(**overrides))
+    return _update(self, call, request_id)
+
+
+def freeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
+    """Stop batches from changing the session, whoever sends them. Returns the new version."""
+    call = Call()
+    call.message.update_session.frozen = True
+    return _update(self, call, request_id)
+
+
+def unfreeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
+    """Let batches change the session again. Returns the new version."""
+    call = Call()
+    call.message.update_session.frozen = False
+    return _update(self, call, request_id)
+
+
+def reset(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
+    """Forget the running statistics and counts, but not scale and bias. Returns the new version."""
+    call = Call()
+    call.message.update_session.reset = True
+    return _update(self, call, request_id)
+
+
+def delete(self: SessionHandle, *, request_id: str | None = None) -> Plan[None]:
+    """Delete the session. Its handles then get NotFound, even if the name is used again."""
+    call = Call()
+    request = call.message.delete_session
+    self.refer(request.session)
+    request.request_id = self.client.identify(call, request_id)
+    yield call
+    self.client.wrote(self.id, checks.MAX_COUNT)  # No replica's cached copy is that new.
+
+
+def observe(
+    self: SessionHandle,
+    x: TensorLike | Moments,
+    *,
+    axes: Axes | None = None,
+    mask: TensorLike | None = None,
+    sync: Sync | None = None,
+    request_id: str | None = None,
+) -> Plan[Update]:
+    """Update the running statistics from a batch, or from its `Moments`."""
+    call = observation(self, x, sync, request_id)
+    request = call.message.observe
+    if isinstance(x, Moments) and (axes is not None or mask is not None):
+        raise invalid("axes and mask", "neither with Moments", "one")
+    if axes is not None:
+        put_axes(request.axes, axes)
+    put_tensors(call, request, mask=mask)
+    update = (yield from insisting(call)).reply.observe.update
+    self.client.wrote(self.id, update.version)
+    warn_of(update, self.model, self.layer)
+    return Update(update.version, update.updated)
+
+
+def observation(
+    session: SessionHandle, x: TensorLike | Moments, sync: Sync | None, request_id: str | None
+) -> Call:
+    call = Call()
+    request = call.message.observe
+    session.refer(request.session)
+    request.request_id = session.client.identify(call, request_id)
+    if isinstance(x, Moments):
+        values.put_moments(call, request.moments, x)
+    else:
+        call.put(request.x, as_array("x", x))
+    if sync is not None:
+        sync.put(call, request.sync, session.connection.timeout)
+    return call
+
+
+def _update(session: SessionHandle, call: Call, request_id: str | None) -> Plan[int]:
+    request = call.message.update_session
+    session.refer(request.session)
+    request.request_id = session.client.identify(call, request_id)
+    summary = (yield call).reply.update_session.session
+    session.settings = values.take_settings(summary.settings)
+    session.client.wrote(session.id, summary.state.version)
+    return summary.state.version

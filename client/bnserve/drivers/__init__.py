@@ -1,0 +1,36 @@
+"""Running plans: the only part of a call that differs between the blocking and async clients."""
+
+from typing import Protocol, TypeVar
+
+from bnserve.transport.call import Answer, Call, Plan
+from bnserve.transport.connection import Connection
+
+T = TypeVar("T")
+
+WINDOW = 128
+"""How far a stream reads ahead: this many small batches, or 32 MiB, and always two batches."""
+_BYTES_A_PLACE = 256 << 10
+
+
+class Connected(Protocol):
+    @property
+    def connection(self) -> Connection: ...
+
+
+Handle = TypeVar("Handle", bound=Connected)
+
+
+def places(call: Call) -> int:
+    """How much of a stream's window a call takes."""
+    return min(1 + call.nbytes // _BYTES_A_PLACE, WINDOW - 1) if call.inputs else 1
+
+
+def resume(plan: Plan[T], call: Call) -> Call:
+    """Hand a plan its call's outcome. Like `send`, this ends in StopIteration."""
+    outcome = call.outcome
+    # An error's traceback holds the call, and a cycle between them would hold its tensors.
+    del call.outcome
+    try:
+        return plan.send(outcome) if isinstance(outcome, Answer) else plan.throw(outcome)
+    finally:
+        del outcome

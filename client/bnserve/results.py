@@ -1,0 +1,107 @@
+"""What a client's calls return, beyond the kernels' own result types."""
+
+import warnings
+from collections import deque
+from dataclasses import dataclass, field
+
+from bnserve.sync import Sync
+from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.conventions import Settings
+from bnserve_kernels.results import Count, Normalized
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.tensors import Spec
+
+
+class UpdateWarning(UserWarning):
+    """A batch was left out of the running statistics, or is unlikely to do them good."""
+
+
+@dataclass(slots=True, eq=False)
+class Statistics:
+    """What normalized a batch."""
+
+    mean: Vector
+    variance: Vector
+    inv_std: Vector
+    scale: Vector | None
+    count: Count
+    axes: tuple[int, ...]
+    epsilon: float
+    epsilon_outside: bool
+
+
+@dataclass(slots=True, eq=False)
+class Saved:
+    """All that Backward needs of its Forward, out of the caller's reach."""
+
+    statistics: Statistics
+    spec: Spec
+    training: bool
+    scale: Array | None
+    mask: Array | None
+    sync: Sync | None
+    x: Array | None
+    kept: bytes = b""
+    released: deque[bytes] | None = None
+
+    def __del__(self) -> None:
+        if self.kept and self.released is not None:
+            self.released.append(self.kept)
+
+
+@dataclass(slots=True, eq=False)
+class Result(Normalized):
+    """A Forward's output. Dropping it lets go of the kept input, here and on the server."""
+
+    saved: Saved | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What an observed batch did to its session."""
+
+    version: int
+    updated: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SessionSummary:
+    model: str
+    layer: str
+    settings: Settings
+    count: Count
+    batches: int
+    version: int
+    primed: bool
+    frozen: bool
+    written_at: float
+    """Seconds since the Unix epoch."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSummary:
+    model: str
+    snapshot: str | None
+    """None for the model as it is now."""
+    layers: int
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    layers: list[str]
+    skipped: list[str]
+    """The keys that belong to no batch normalization layer."""
+    epsilon: float | None
+    """The ε assumed, or None if the file recorded its own."""
+
+
+def warn_of(update: pb.Update, model: str, layer: str) -> None:
+    if update.skipped == pb.SKIP_NOT_FINITE:
+        problem = "left out a batch, as its statistics would not have been finite"
+    elif update.skipped == pb.SKIP_OVERFLOW:
+        problem = "left out a batch, as its count would have overflowed"
+    elif update.degenerate:
+        problem = "averaged in the variance of one value, which is 0: use averaging='pooled'"
+    else:
+        return
+    warnings.warn(f"the session {model!r}/{layer!r} {problem}", UpdateWarning, stacklevel=6)

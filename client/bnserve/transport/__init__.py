@@ -1,0 +1,1 @@
+"""Getting calls to a server and their answers back, through restarts."""

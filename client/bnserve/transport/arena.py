@@ -1,0 +1,79 @@
+"""The client's allocator over one stream's shared memory."""
+
+import bisect
+import mmap
+import threading
+import time
+from collections import deque
+
+import numpy as np
+
+from bnserve_kernels.arrays import Array
+from bnserve_protos.wire import buffers
+
+
+class Arena:
+    """First fit, so that use stays low in the segment: the server counts it up to the top."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._start = _address(np.frombuffer(memory, np.uint8))
+        self._blocks: list[tuple[int, int]] = []
+        # Appended to by finalizers, which may run anywhere and so must take no lock.
+        self._freed: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+        self._is_open = True
+        self._touched = self._recent = 0
+        self._next_trim = time.monotonic() + buffers.IDLE_SECONDS
+
+    def allocate(self, nbytes: int) -> Array | None:
+        """Bytes that are free again once every view of them is gone. None if there is no room."""
+        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            self._collect()
+            start = 0
+            for taken, end in self._blocks:
+                if taken - start >= size:
+                    break
+                start = end
+            if not self._is_open or not 0 < size <= len(self._memory) - start:
+                return None
+            block = start, start + size
+            bisect.insort(self._blocks, block)
+            self._recent = max(self._recent, start + size)
+            self._touched = max(self._touched, self._recent)
+        return buffers.lease(
+            memoryview(self._memory)[start : start + nbytes], self._freed.append, block
+        )
+
+    def offset_of(self, array: Array) -> int | None:
+        """Where a dense array starts, if it lies here."""
+        offset = _address(array) - self._start
+        return offset if 0 <= offset < len(self._memory) else None
+
+    def trim(self) -> int | None:
+        """Now and then, free the pages above all recent use, and return the new top."""
+        if time.monotonic() < self._next_trim:
+            return None
+        with self._lock:
+            self._next_trim = time.monotonic() + buffers.IDLE_SECONDS
+            self._collect()
+            top, self._recent = self._recent, self._blocks[-1][1] if self._blocks else 0
+            if not self._is_open or top == self._touched:
+                return None
+            self._memory.madvise(mmap.MADV_REMOVE, top, self._touched - top)
+            self._touched = top
+            return top
+
+    def close(self) -> None:
+        """Never reuse or free a page again: the server may still be reading its last calls."""
+        with self._lock:
+            self._is_open = False
+
+    def _collect(self) -> None:
+        while self._freed:
+            self._blocks.remove(self._freed.popleft())
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data

@@ -1,0 +1,96 @@
+"""One request on its way to a server, and the answer that comes back."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from bnserve_kernels import checks, layout
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import Error
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.tensors import INLINE_BYTES, Reader, Spec, StreamWriter
+
+T = TypeVar("T")
+
+
+class Answer(Reader):
+    __slots__ = ("reply",)
+
+    def __init__(self, reply: pb.Reply, attachments: Sequence[Array]) -> None:
+        self.reply, self.attachments = reply, attachments
+
+    def output(self, message: pb.Tensor, spec: Spec, out: Array | None) -> Array:
+        """y or dx, in `out` if there is one. Only now may an input be written over."""
+        array = self.take("output", message, spec)
+        if out is None:
+            return array
+        if not np.may_share_memory(array, out):
+            np.copyto(out, array)
+        return out
+
+
+class Call(StreamWriter):
+    __slots__ = (
+        "body",
+        "first_sent",
+        "id",
+        "inlined",
+        "inputs",
+        "is_write",
+        "landing",
+        "message",
+        "notify",
+        "outcome",
+        "output",
+        "patience",
+        "spare",
+    )
+
+    body: bytes
+    """The message, serialized."""
+    notify: Callable[[], object]
+    outcome: Answer | Error
+
+    def __init__(self) -> None:
+        self.message = pb.Call()
+        self.inputs: list[tuple[Array, Spec]] = []
+        """The attachments, which are read again if the call must be sent again."""
+        self.output: Spec | None = None
+        self.landing: Array | None = None
+        """The bytes of the caller's `out`, if the output can go straight there."""
+        self.spare: int | None = None
+        """The input whose copy in shared memory the output may be written over."""
+        self.patience = 0.0
+        """Seconds that the server may rightly take, beyond the client's timeout."""
+        self.is_write = False
+        self.first_sent = 0.0
+        self.id = self.inlined = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.inlined + sum(spec.nbytes for _, spec in self.inputs)
+
+    def attach(self, array: Array, spec: Spec) -> int:
+        self.inputs.append((array, spec))
+        return len(self.inputs) - 1
+
+    def expect(self, output: Spec, out: Array | None, *inputs: Array, spare: bool = True) -> None:
+        """Once every input is put, say what comes back. With `spare`, the last input is not needed
+        after it has been read, and `inputs` are others that `out` must not overwrite early.
+        """
+        if out is not None:
+            checks.out(out, output.shape, output.dtype)
+        if output.nbytes <= INLINE_BYTES:
+            return
+        self.output = output
+        if spare and self.inputs and self.inputs[-1][1].matches(output):
+            self.spare = len(self.inputs) - 1
+        if out is not None and layout.fits(out, output.dtype, output.order):
+            others = [*inputs, *(array for array, _ in self.inputs)]
+            if not any(np.may_share_memory(out, array) for array in others):
+                self.landing = output.raw(out)
+
+
+Plan: TypeAlias = Generator[Call, Answer, T]
+"""A client method with no I/O of its own: it yields calls, and gets their answers or errors."""

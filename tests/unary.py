@@ -1,0 +1,58 @@
+"""A client whose calls go as unary RPCs through the generated stubs, as another language's do."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+import bnserve
+from bnserve.transport.call import Answer
+from bnserve_protos import v1 as pb
+from bnserve_protos.v1.batch_norm_service_pb2_grpc import BatchNormServiceStub
+from bnserve_protos.v1.session_service_pb2_grpc import SessionServiceStub
+from bnserve_protos.wire import errors
+
+
+def stubs(channel):
+    """Every generated method of both services, by name."""
+    return vars(BatchNormServiceStub(channel)) | vars(SessionServiceStub(channel))
+
+
+def tensors_in(message):
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in value if field.is_repeated else [value]:
+                yield from [child] if isinstance(child, pb.Tensor) else tensors_in(child)
+
+
+class UnaryClient(bnserve.Client):
+    def __init__(self, address, **options):
+        super().__init__(address, **options)
+        self._channel = self.connection.endpoint.channel()
+        self._stubs = stubs(self._channel)
+        self._in_order, self._ranks = ThreadPoolExecutor(1), ThreadPoolExecutor(32)
+        self.connection.submit = self._submit
+
+    def close(self):
+        self._channel.close()
+        super().close()
+
+    def _submit(self, call):
+        for tensor in tensors_in(call.message):
+            if tensor.HasField("attachment"):
+                array, spec = call.inputs[tensor.attachment]
+                tensor.data = spec.raw(array).tobytes()
+        (self._ranks if call.patience else self._in_order).submit(self._call, call)
+
+    def _call(self, call):
+        field, reply = call.message.WhichOneof("request"), pb.Reply()
+        try:
+            if field != "open":
+                method = self._stubs[field.title().replace("_", "")]
+                metadata = self.connection.endpoint.metadata()
+                getattr(reply, field).CopyFrom(
+                    method(getattr(call.message, field), metadata=metadata)
+                )
+            call.outcome = Answer(reply, ())
+        except grpc.RpcError as failure:
+            call.outcome = errors.from_rpc(failure)
+        call.notify()
