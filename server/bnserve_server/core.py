@@ -8,6 +8,7 @@ from bnserve_kernels.errors import Error
 from bnserve_server.budget import Budget
 from bnserve_server.compute import Compute
 from bnserve_server.config import Config
+from bnserve_server.drift import Drift
 from bnserve_server.kept import Kept
 from bnserve_server.metrics import Metrics
 from bnserve_server.rendezvous import Rendezvous
@@ -31,6 +32,7 @@ class Core:
         self.sessions = Sessions(self.store, budget, config, metrics)
         self.rendezvous = Rendezvous(self.store, config, metrics)
         self.updates = Updates(self.store, self.rendezvous, config, metrics)
+        self.drift = Drift(metrics)
 
         metrics.budget[()] = budget.total
         metrics.memory.sources["calls",] = lambda: budget.reserved

@@ -68,6 +68,9 @@ class Metrics(Collector):
             "bnserve_sync_wait_seconds", "Time that a rank waits for its round."
         )
         self.sync_timeouts = Counter("bnserve_sync_timeouts", "Ranks that gave up waiting.")
+        self.drift = Gauge(
+            "bnserve_drift_score", "Distance of inference batches from the statistics.", *session
+        )
         self.build = Gauge("bnserve_build_info", "Always 1.", "version", "device", "store")
 
         # A series that appears only with its first event hides that event from rate().

@@ -1,6 +1,7 @@
 """Forward: moments → update → normalize, leaving out what a call does not need."""
 
 import functools
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,12 @@ class _Forward:
             result = await self._normalize(None, None, state)
         else:
             _require_primed(session, state)
-            arriving = await self._admit(piecewise=True)
+            sampled = self.core.drift.is_due(session)
+            arriving = await self._admit(piecewise=not sampled)
+            if sampled:
+                began = perf_counter()
+                batch = await self.input.reduce(kernels.moments, session)
+                self.core.drift.record(session, batch, perf_counter() - began)
             result = await self._normalize(state.mean, state.variance, state, arriving)
         self.response.update.version = state.version
         known = request.HasField("known_version") and request.known_version == state.version
