@@ -195,8 +195,9 @@ class Transaction:
             if record := self.sessions[key]:
                 self._execute(
                     "INSERT INTO bnserve_sessions VALUES (?, ?, ?, ?, ?, ?) "
-                    "ON CONFLICT (model, snapshot, layer) DO UPDATE SET summary = excluded.summary, "
-                    "checksum = excluded.checksum, vectors = excluded.vectors",
+                    "ON CONFLICT (model, snapshot, layer) DO UPDATE SET "
+                    "summary = excluded.summary, checksum = excluded.checksum, "
+                    "vectors = excluded.vectors",
                     [*key, *rows.encode(record)],
                 )
             else:
