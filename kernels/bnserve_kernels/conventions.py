@@ -9,10 +9,14 @@ from bnserve_kernels import checks
 from bnserve_kernels.arrays import Shape
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import invalid
+from bnserve_kernels.layout import Layout
 
 Averaging: TypeAlias = Literal["exponential", "cumulative", "pooled"]
 Convention: TypeAlias = Literal["onnx", "caffe2", "torch", "keras", "flax", "singa", "running"]
 Channels: TypeAlias = int | Sequence[int]
+
+MAX_RANK = 64
+"""NumPy's own limit."""
 
 
 class Overrides(TypedDict, total=False):
@@ -44,6 +48,12 @@ class Settings:
     def axes_for(self, rank: int) -> tuple[int, ...]:
         return tuple(range(1, rank)) if self.axes is None else self.axes
 
+    def require_channels(self, layout: Layout) -> None:
+        """A tensor's kept axes must have the layer's channels, which may be listed flat."""
+        if self.channels != layout.channel_shape and self.channels != (layout.channels,):
+            expected = f"the session's {self.channels} channels on axes {layout.axes}"
+            raise invalid("x", expected, f"{layout.channel_shape} in shape {layout.shape}")
+
 
 CONVENTIONS = {
     settings.convention: settings
@@ -70,8 +80,12 @@ def chosen(**given: Any) -> Choices:
             choices[name] = _one_of(name, value, get_args(Convention))
         elif name == "averaging":
             choices[name] = _one_of(name, value, get_args(Averaging))
-        elif name in ("channels", "axes"):
-            choices[name] = checks.integers(name, value)
+        elif name == "channels":
+            choices[name] = sizes = checks.integers(name, value)
+            if len(sizes) > MAX_RANK or not all(0 < size <= checks.MAX_COUNT for size in sizes):
+                raise invalid(name, "a shape with sizes ≥ 1", sizes)
+        elif name == "axes":
+            choices[name] = possible_axes(value)
         elif name == "epsilon":
             choices[name] = checks.number(name, value)
         elif name == "decay":
@@ -81,6 +95,14 @@ def chosen(**given: Any) -> Choices:
         else:
             raise invalid("settings", f"one of {', '.join(Overrides.__annotations__)}", repr(name))
     return choices
+
+
+def possible_axes(axes: Axes) -> tuple[int, ...]:
+    """`axes`, checked as far as they can be without a tensor."""
+    kept = checks.integers("axes", axes)
+    if len(set(kept)) != len(kept) or any(abs(axis) > MAX_RANK for axis in kept):
+        raise invalid("axes", "distinct axes that an array can have", axes)
+    return kept
 
 
 def create(choices: Choices) -> Settings:
@@ -94,10 +116,6 @@ def create(choices: Choices) -> Settings:
 def change(settings: Settings, choices: Choices) -> Settings:
     changed = dataclasses.replace(settings, **choices)
     channels, axes = changed.channels, changed.axes
-    if any(size < 1 for size in channels):
-        raise invalid("channels", "sizes ≥ 1", channels)
-    if axes is not None and len(set(axes)) != len(axes):
-        raise invalid("axes", "distinct axes", axes)
     if axes is not None and len(channels) not in (len(axes), 1):
         raise invalid("axes", f"one axis for each size in channels={channels}", axes)
     return changed

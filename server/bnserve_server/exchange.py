@@ -69,6 +69,10 @@ class Exchange(Reader):
         # The array, its copy in the message, and the serialized message.
         await self.reserve(working + (3 * output.nbytes if output else 0))
 
+    async def admit_reply(self, nbytes: int) -> None:
+        """Reserve what it takes to send `nbytes` that are already in memory."""
+        await self.reserve(3 * nbytes)
+
     async def receive(self, but: pb.Tensor | None = None) -> bool:
         """Wait for the inputs. True if `but`, the last, is left to come through `advance`."""
         return False
@@ -112,7 +116,9 @@ class Exchange(Reader):
         self._budget.hold(self, nbytes, evict)
         try:
             yield
-        finally:
-            self._reserved = self._budget.pin(self)
+        except BaseException:
+            self._budget.drop(self)
+            raise
+        self._reserved = self._budget.pin(self)
         if evicted:
             raise input_gone(self._metrics)

@@ -13,10 +13,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Shape
 from bnserve_kernels.errors import Conflict, DeadlineExceeded, invalid
-from bnserve_kernels.results import GradientSums, Moments
+from bnserve_kernels.results import Count, GradientSums, Moments
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
@@ -57,7 +59,7 @@ class Rendezvous:
         `conclude` makes the result and its stored form from the merged shards, and `recall` reads
         that form back.
         """
-        self._check(sync)
+        self._check(sync, shard.count)
         key = f"\0{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
         finished = self._rounds.setdefault(key, asyncio.get_running_loop().create_future())
         terms = f"size {sync.size}, {purpose}"
@@ -115,7 +117,7 @@ class Rendezvous:
             pause = min(1.25 * pause, _SLOWEST_POLL)
         return None
 
-    def _check(self, sync: pb.Sync) -> None:
+    def _check(self, sync: pb.Sync, count: Count) -> None:
         limits.name(self._config, "sync.group", sync.group)
         checks.number("sync.timeout", sync.timeout, at_most=86400)
         if sync.size > self._config.max_sync_size:
@@ -124,6 +126,8 @@ class Rendezvous:
             raise invalid("sync.size", "at least 1", sync.size)
         if not 0 <= sync.rank < sync.size:
             raise invalid("sync.rank", f"0 to {sync.size - 1}", sync.rank)
+        if np.any(count > (most := checks.MAX_COUNT // sync.size)):
+            raise invalid("count", f"at most {most} on each of {sync.size} ranks", count)
 
 
 @dataclass

@@ -91,16 +91,23 @@ def session_forward(
     return result
 
 
-def streamed_forward(
-    self: SessionHandle, index: int, x: TensorLike, **options: Unpack[StreamOptions]
-) -> Plan[Result]:
-    """Batch `index` of a stream, whose source may reuse its buffer as soon as this is under way."""
+def batch_options(index: int, options: StreamOptions) -> StreamOptions:
+    """The keywords of a stream as they apply to batch `index`."""
+    options = options.copy()
     if (request_id := options.get("request_id")) is not None:
         options["request_id"] = f"{text('request_id', request_id)}/{index}"
     if sync := options.get("sync"):
         options["sync"] = dataclasses.replace(sync, round=sync.round + index)
     if "out" in options:
         raise invalid("out", "none, as a stream has several batches under way", "one")
+    return options
+
+
+def streamed_forward(
+    self: SessionHandle, index: int, x: TensorLike, **options: Unpack[StreamOptions]
+) -> Plan[Result]:
+    """Batch `index` of a stream, whose source may reuse its buffer as soon as this is under way."""
+    options = batch_options(index, options)
     x, keep = as_array("x", x), options.get("keep")
     is_kept = (options.get("training", False) if keep is None else keep) is True
     if x.nbytes > INLINE_BYTES and not is_kept:

@@ -1,12 +1,12 @@
 """What the calls that carry tensors share."""
 
 from bnserve.transport.call import Answer, Call, Plan
-from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.errors import FailedPrecondition, invalid
+from bnserve_kernels.conventions import possible_axes
+from bnserve_kernels.errors import FailedPrecondition
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import tensors, values
+from bnserve_protos.wire import values
 from bnserve_protos.wire.errors import INPUT_GONE
 
 
@@ -18,10 +18,7 @@ def put_tensors(call: Call, request: object, **fields: TensorLike | None) -> Non
 
 
 def put_axes(message: pb.Axes, axes: Axes) -> None:
-    kept = checks.integers("axes", axes)
-    if any(abs(axis) > tensors.MAX_RANK for axis in kept):
-        raise invalid("axes", "axes of x", axes)
-    values.put_axes(message, kept)
+    values.put_axes(message, possible_axes(axes))
 
 
 def insisting(call: Call) -> Plan[Answer]:

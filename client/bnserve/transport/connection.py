@@ -19,7 +19,13 @@ from bnserve.transport.call import Answer, Call
 from bnserve.transport.endpoint import Endpoint
 from bnserve.transport.link import Link
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
+from bnserve_kernels.errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    Unauthenticated,
+    Unavailable,
+)
 from bnserve_protos.wire import buffers
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
 from bnserve_protos.wire.tensors import INLINE_BYTES, spec_of
@@ -48,6 +54,7 @@ class Connection:
         self._awaited: dict[int, Call] = {}
         self._link: Link | None = None
         self._is_open = self._is_closed = False
+        self._retention = 0.0
         self._trouble = "it has not answered"
         self._thread = threading.Thread(target=self._run, name="bnserve-client", daemon=True)
         buffers.keep_chunks_on_the_heap()
@@ -72,8 +79,7 @@ class Connection:
                 link.close()
             self._awaited[id] = call
             if self._is_open and link:
-                call.first_sent = call.first_sent or now
-                link.send(id)
+                self._send(link, call, now)
             else:
                 self._changed.notify()
 
@@ -162,21 +168,25 @@ class Connection:
         except Exception as fault:
             error = FailedPrecondition(f"the client could not take the server's reply: {fault!r}")
         with self._changed:
+            if self._is_open and isinstance(error, Unauthenticated):
+                # The token was withdrawn in mid-stream, and its file may hold a new one.
+                error = Unavailable(str(error))
             self._link, self._is_open, self._trouble = None, False, str(error)
         return error
 
     def _on_open(self, link: Link, retention: float) -> None:
         with self._changed:
-            self._is_open, now = True, time.monotonic()
-            for id, call in list(self._awaited.items()):
-                call.first_sent = call.first_sent or now
-                if call.is_write and now - call.first_sent > retention / 2:
-                    message = (
-                        "the server was away too long to retry this write, which it may have made"
-                    )
-                    self._settle(id, Unavailable(message, "RETRY_EXPIRED"))
-                else:
-                    link.send(id)
+            self._is_open, self._retention = True, retention
+            for call in list(self._awaited.values()):
+                self._send(link, call, time.monotonic())
+
+    def _send(self, link: Link, call: Call, now: float) -> None:
+        call.first_sent = call.first_sent or now
+        if call.is_write and now - call.first_sent > self._retention / 2:
+            message = "the server was away too long to retry this write, which it may have made"
+            self._settle(call.id, Unavailable(message, "RETRY_EXPIRED"))
+        else:
+            link.send(call.id)
 
     def _settle(self, id: int, outcome: Answer | Error) -> None:
         with self._changed:

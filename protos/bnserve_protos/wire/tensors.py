@@ -9,14 +9,13 @@ import numpy as np
 
 from bnserve_kernels import checks, layout
 from bnserve_kernels.arrays import FLOATS, INTEGERS, Array, DType, Shape, Vector, result_dtype
+from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 
 INLINE_BYTES = 32 << 10
 """Above this, protobuf's own copies of a tensor cost more than an attachment's bookkeeping."""
 INLINE_TOTAL = 1 << 20
-MAX_RANK = 64
-"""NumPy's own limit."""
 
 _CODES = {dtype: pb.DType.Value(f"D_TYPE_{dtype.name.upper()}") for dtype in FLOATS + INTEGERS}
 _DTYPES = {int(code): dtype for dtype, code in _CODES.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from bnserve_kernels import checks, conventions
 from bnserve_kernels.arrays import Shape, as_array
 from bnserve_kernels.conventions import Averaging, Choices, Settings
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_kernels.results import Count, GradientSums, Moments
 from bnserve_kernels.running import VECTORS, Fields, Skip, State
 from bnserve_protos import v1 as pb
@@ -36,6 +36,15 @@ class Record:
     written_at: float = 0.0
 
 
+def require_primed(session: Record, state: State) -> None:
+    if not state.primed:
+        raise FailedPrecondition(
+            f"the session {session.model!r}/{session.layer!r} has no running statistics yet: "
+            "train it, load it, or set its mean and variance",
+            "NOT_PRIMED",
+        )
+
+
 def put_count(writer: Writer, message: pb.Count, count: Count) -> None:
     if isinstance(count, int):
         message.each = count
@@ -56,8 +65,9 @@ def put_moments(writer: Writer, message: pb.Moments, moments: Moments) -> None:
 
 
 def take_moments(reader: Reader, message: pb.Moments, channels: Shape) -> Moments:
+    """The variance is a copy, which cannot turn negative in shared memory once it is checked."""
     mean = reader.vector("mean", message.mean, channels)
-    variance = reader.vector("variance", message.variance, channels)
+    variance = reader.vector("variance", message.variance, channels).copy()
     checks.not_negative("variance", variance)
     return Moments(take_count(reader, message.count, channels), mean, variance)
 

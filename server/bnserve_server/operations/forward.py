@@ -8,7 +8,7 @@ import numpy as np
 
 import bnserve_kernels as kernels
 from bnserve_kernels.arrays import Array, Vector
-from bnserve_kernels.errors import FailedPrecondition, ResourceExhausted, invalid
+from bnserve_kernels.errors import ResourceExhausted, invalid
 from bnserve_kernels.results import Count, Moments, Normalized
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
@@ -77,7 +77,7 @@ class _Forward:
             await self._admit()
             result = await self._normalize(None, None, state)
         else:
-            _require_primed(session, state)
+            values.require_primed(session, state)
             sampled = self.core.drift.is_due(session)
             arriving = await self._admit(piecewise=not sampled)
             if sampled:
@@ -124,7 +124,7 @@ class _Forward:
         batch, state = outcome.batch, outcome.state
         if not self.request.training:
             if self.input.spec.size:
-                _require_primed(session, state)
+                values.require_primed(session, state)
             result = await self._normalize_surely(state.mean, state.variance, state)
         elif result is None or not _same_affine(assumed, state):
             result = await self._normalize_surely(batch.mean, batch.variance, state)
@@ -229,15 +229,6 @@ def _check(request: pb.ForwardRequest, session: Record | None) -> None:
         raise invalid("session", "one, for update or sync", None)
     elif request.training and has("mean"):
         raise invalid("mean", "none in training, which uses the batch's own", "one")
-
-
-def _require_primed(session: Record, state: State) -> None:
-    if not state.primed:
-        raise FailedPrecondition(
-            f"the session {session.model!r}/{session.layer!r} has no running statistics yet: "
-            "train it, load it, or set its mean and variance",
-            "NOT_PRIMED",
-        )
 
 
 def _same_affine(one: State, other: State) -> bool:

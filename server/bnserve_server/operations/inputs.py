@@ -7,8 +7,8 @@ import numpy as np
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.device import Buffer
-from bnserve_kernels.errors import invalid
 from bnserve_kernels.layout import layout_of
 from bnserve_kernels.results import GradientSums, Moments, simplest
 from bnserve_protos import v1 as pb
@@ -62,16 +62,15 @@ class Input:
         self._x: Buffer | None = None
         self.spec = x
         if request.HasField("axes"):
-            axes = tuple(request.axes.kept[: tensors.MAX_RANK + 1])
+            axes = tuple(request.axes.kept[: MAX_RANK + 1])
         else:
             axes = session.settings.axes_for(len(x.shape)) if session else (1,)
         self._axes = axes[0] if len(axes) == 1 else axes
         self.layout = layout = layout_of(x.shape, x.strides, x.dtype, self._axes)
         if session is None:
             limits.channels(core.config, layout.channel_shape)
-        elif session.settings.channels not in (layout.channel_shape, (layout.channels,)):
-            expected = f"the session's {session.settings.channels} channels on axes {axes}"
-            raise invalid("x", expected, f"{layout.channel_shape} in shape {x.shape}")
+        else:
+            session.settings.require_channels(layout)
         self.device = core.compute.device_for(x.nbytes)
 
         self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels

@@ -35,7 +35,9 @@ async def get_model(
 ) -> None:
     place = place_of(core, request.model)
     layers = await core.store.read(lambda transaction: _existing(transaction, place))
-    await call.admit(sum(map(rows.size_of, layers.values())))
+    nbytes = sum(map(rows.size_of, layers.values()))
+    await call.admit(nbytes)
+    await call.admit_reply(nbytes)
     for session in layers.values():
         values.put_record(call.writer, response.sessions.add(), session)
 

@@ -10,6 +10,7 @@ from bnserve_protos.wire.values import Record
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
 from bnserve_server.operations import inputs
+from bnserve_server.store import rows
 
 
 async def moments(
@@ -47,6 +48,8 @@ async def observe(
     else:
         batch = await _measure(core, call, request, session)
         call.release()
+    if request.return_session:
+        await call.admit_reply(rows.size_of(session))
     if synced:
         pending = core.updates.together(call, session, batch, request.sync, update=True)
     else:

@@ -12,6 +12,7 @@ from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
 from bnserve_server.operations import writing
 from bnserve_server.sessions import current
+from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
 
 _BYTES_A_CHANNEL = 96
@@ -47,7 +48,9 @@ async def create_session(
 async def get_session(
     core: Core, call: Exchange, request: pb.GetSessionRequest, response: pb.GetSessionResponse
 ) -> None:
-    values.put_record(call.writer, response.session, await core.sessions.get(request.session))
+    session = await core.sessions.get(request.session)
+    await call.admit_reply(rows.size_of(session))
+    values.put_record(call.writer, response.session, session)
 
 
 async def update_session(

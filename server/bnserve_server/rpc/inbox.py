@@ -35,43 +35,46 @@ class Inbox:
     async def frame(self) -> pb.StreamRequest | None:
         """The next frame, or None after the last. The chunks of a failed call are passed over."""
         frame, self._early = self._early, None
-        return frame or await self._read(None)
+        return frame or await self._read()
 
     async def chunk(self) -> memoryview:
         """The next bytes of the latest call's attachments."""
+        if not self._chunk:
+            patience = self._door.core.config.stall_seconds
+            try:
+                async with asyncio.timeout(patience):
+                    await self._await_chunk()
+            except TimeoutError:
+                message = f"the client sent nothing for {patience:g} s in the middle of a tensor"
+                raise self._broken(DeadlineExceeded(message, "STALLED")) from None
+        chunk, self._chunk = self._chunk, _NO_CHUNK
+        return chunk
+
+    async def _await_chunk(self) -> None:
         while not self._chunk:
-            frame = await self._read(self._door.core.config.stall_seconds)
+            frame = await self._read()
             if frame is None or frame.calls:
                 self._early = frame
                 got = "a new call" if frame else "the end of the stream"
                 raise invalid("chunk", "the rest of the call's attachments", got)
-        chunk, self._chunk = self._chunk, _NO_CHUNK
-        return chunk
 
-    async def _read(self, patience: float | None) -> pb.StreamRequest | None:
+    async def _read(self) -> pb.StreamRequest | None:
         self._chunk = _NO_CHUNK
+        if self._finished or not isinstance(data := await self._context.read(), bytes):
+            self._finished = True
+            return None
+        metrics = self._door.core.metrics
+        metrics.received[self._labels] += 1
+        metrics.bytes["stream", "received"] += len(data)
         try:
-            if self._finished or not isinstance(data := await self._bytes(patience), bytes):
-                self._finished = True
-                return None
-            metrics = self._door.core.metrics
-            metrics.received[self._labels] += 1
-            metrics.bytes["stream", "received"] += len(data)
             self._door.check_size(len(data))
             frame, self._chunk = frames.unpack(pb.StreamRequest, data)
             self._on_frame(frame)
         except Error as error:
-            self._finished = True
-            self._end(error)
-            raise
+            raise self._broken(error) from None
         return frame
 
-    async def _bytes(self, patience: float | None) -> object:
-        if patience is None:
-            return await self._context.read()
-        try:
-            async with asyncio.timeout(patience):
-                return await self._context.read()
-        except TimeoutError:
-            message = f"the client sent nothing for {patience:g} s in the middle of a tensor"
-            raise DeadlineExceeded(message, "STALLED") from None
+    def _broken(self, error: Error) -> Error:
+        self._finished = True
+        self._end(error)
+        return error

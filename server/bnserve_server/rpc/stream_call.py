@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
-from bnserve_kernels.arrays import Array
+from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
@@ -79,6 +79,15 @@ class StreamCall(Exchange):
         await self.reserve(working + sum(places[at].size for at in chunked))
         self.attachments = [self._place(place) for place in places]
         self._awaited = deque(at for at in chunked if places[at].size)
+
+    async def admit_reply(self, nbytes: int) -> None:
+        """Nothing: chunks are cut from the arrays themselves."""
+
+    def vector(self, name: str, message: pb.Tensor, channels: Shape) -> Vector:
+        # What has not arrived yet holds whatever an earlier call left in the buffer.
+        if self._awaited and message.HasField("attachment") and message.attachment in self._awaited:
+            raise invalid(name, "an attachment of its own", "that of x")
+        return Exchange.vector(self, name, message, channels)
 
     async def receive(self, but: pb.Tensor | None = None) -> bool:
         if not (awaited := self._awaited):

@@ -25,7 +25,8 @@ def encode(record: Record) -> tuple[bytes, int, bytes]:
 
 def decode(model: str, layer: str, summary: bytes, checksum: int, vectors: bytes) -> Record:
     if zlib.crc32(vectors, zlib.crc32(summary)) != checksum:
-        message = f"the stored session {model!r}/{layer!r} is damaged: recover it from a backup"
+        message = f"the stored session {model!r}/{layer!r} is damaged: "
+        message += "start on a new store and run `bnserve recover`"
         raise Unavailable(message, "STORE_DAMAGED")
     session = pb.Session.FromString(summary)
     fields = dict(zip(VECTORS, split(vectors, tuple(session.settings.channels.sizes)), strict=True))
