@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from bnserve_kernels import arrays, layout
 from bnserve_kernels.arrays import BFLOAT16, Array, DType, Shape, TensorLike
@@ -79,6 +80,13 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
+        """The same bits as another dtype of the same width, for a library that lacks bfloat16."""
+        if np.dtype(dtype).itemsize != self.dtype.itemsize or np.dtype(dtype) not in KINDS:
+            raise invalid("dtype", f"a number of {self.dtype.itemsize} bytes", dtype)
+        place = self.address, self.shape, self.strides
+        return DeviceArray(self.runtime, self, *place, np.dtype(dtype), self.stream)
 
     def download(self, host: Array) -> None:
         """Copy into `host`. Both must be dense, with the same strides."""

@@ -92,7 +92,8 @@ def plan_for(machine: Machine, layout: Layout, operation: int) -> Plan:
     elif pipelined:
         parts = _pieces(trips * trip_loads, TILE_LOADS if variant.planes else COLUMN_TILE_LOADS)
     else:
-        parts = max(WAVES * resident // strips, _pieces(trips * trip_loads, MOST_LOADS))
+        waves = max(_pieces(strips * trips * trip_loads, MOST_LOADS * resident), WAVES)
+        parts = max(waves * resident // strips, 1)
     each = _pieces(trips, parts)
     parts = _pieces(trips, each) if each else 1
     reading = _walk(variant, tiling, parts, each, interleaved=True)

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import numba
@@ -15,11 +17,15 @@ from bnserve_kernels.cuda.arguments import Entry
 from bnserve_kernels.cuda.target.toolchain import cuda, typeof
 
 Capability = tuple[int, int]
+SYMBOL = "bnserve"
+"""The name of each module's one kernel."""
 
 
 def ptx(entry: Entry, capability: Capability) -> str:
     signature, bounds = tuple(map(typeof, entry.example)), (entry.threads, entry.blocks)
-    return str(cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[0])
+    source: str = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[0]
+    (mangled,) = re.findall(r"\.entry (\w+)", source)
+    return source.replace(mangled, SYMBOL)
 
 
 def assemble(source: str, capability: Capability) -> bytes:
@@ -41,7 +47,7 @@ class Cache:
 
     def __init__(self, capability: Capability) -> None:
         self._capability = capability
-        build = hashlib.sha256(repr((capability, cuda.__version__, nvjitlink.version())).encode())
+        build = hashlib.sha256(repr((capability, metadata.version("numba-cuda"), nvjitlink.version())).encode())
         for source in [Path(formulas.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]:
             build.update(source.read_bytes())
         root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from bnserve_kernels.cuda.arguments import THREADS, Entry, Machine
-from bnserve_kernels.cuda.target.compile import Cache
+from bnserve_kernels.cuda.target.compile import SYMBOL, Cache
 from bnserve_kernels.errors import Error, FailedPrecondition, ResourceExhausted
 
 _OLDEST = (8, 0)
@@ -48,7 +48,7 @@ class Driver:
         device = _checked(*cu.cuDeviceGet(0))
 
         def attribute(name: str) -> int:
-            key = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(*cu.cuDeviceGetAttribute(key, device)))
 
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
@@ -71,9 +71,7 @@ class Driver:
 
     def load(self, entry: Entry) -> Any:
         module = self._call(cu.cuModuleLoadData, self._cache.cubin(entry))
-        (function,) = self._call(cu.cuModuleEnumerateFunctions, 1, module)
-        self._call(cu.cuFuncLoad, function)
-        return function
+        return self._call(cu.cuModuleGetFunction, module, SYMBOL.encode())
 
     def launch(self, kernel: Any, blocks: int, shared_bytes: int, arguments: bytes) -> None:
         buffer, size, extra = self._arguments.parts
