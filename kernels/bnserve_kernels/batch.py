@@ -26,18 +26,22 @@ class Batch:
     ) -> None:
         self.device = device = load(name)
         x = device.adopt("x", x)
-        shape = x.shape
+        shape, strides, dtype, dy_dtype = x.shape, x.strides, x.dtype, None
         if dy is not None:
             dy = device.adopt("dy", dy)
             checks.same_shape("dy", dy.shape, shape)
+            dy_dtype = None if dy.dtype is dtype else dy.dtype
         if mask is not None:
             mask = device.adopt("mask", mask)
             checks.mask(mask.dtype, mask.shape, shape)
         key = axes if type(axes) is int else checks.integers("axes", axes)
-        layout = layout_of(shape, x.strides, x.dtype, key, None if dy is None else dy.dtype)
-        self.layout = layout
-        self.x = device.arrange(x, shape, layout.dtype, layout.order)
-        self.dy = None if dy is None else device.arrange(dy, shape, layout.dtype, layout.order)
+        self.layout = layout = layout_of(shape, strides, dtype, key, dy_dtype)
+        # What `arrange` would find out about the usual tensor, the cached layout already knows.
+        ready = layout.native and name == "cpu"
+        self.x = x if ready else device.arrange(x, shape, layout.dtype, layout.order)
+        if dy is not None and not (ready and dy_dtype is None and dy.strides == strides):
+            dy = device.arrange(dy, shape, layout.dtype, layout.order)
+        self.dy = dy
         self.mask = None if mask is None else device.arrange(mask, shape, _BOOL, layout.order)
 
     def vector(self, name: str, value: TensorLike) -> Buffer:

@@ -6,8 +6,18 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
-from bnserve_kernels.arrays import FLOAT64, Array, DType, Shape, TensorLike, Vector, as_array
+from bnserve_kernels.arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    Shape,
+    TensorLike,
+    Vector,
+    as_array,
+)
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Count, simplest
 
@@ -41,7 +51,7 @@ def kept_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
 def number(name: str, value: float, at_most: float = math.inf) -> float:
     """A finite float from 0 to `at_most`."""
     try:
-        if 0 <= value <= at_most and value < math.inf:
+        if 0.0 <= value <= at_most and value < math.inf:
             return float(value)
     except (TypeError, ValueError):
         pass
@@ -57,13 +67,14 @@ def vector_shape(name: str, shape: Shape, channels: Shape) -> None:
 
 def vector(name: str, value: TensorLike, channels: Shape) -> Vector:
     """`value` as a contiguous, aligned float64 array of shape `channels`."""
-    array = as_array(name, value)
+    usual = type(value) is ndarray and (value.dtype is FLOAT64 or value.dtype is FLOAT32)
+    array: Vector = value if usual else as_array(name, value)
     if array.shape != channels:
         vector_shape(name, array.shape, channels)
         array = array.reshape(channels)
     if array.dtype is FLOAT64 and array.flags.carray:
         return array
-    return array.astype(FLOAT64, order="C")
+    return array.astype(FLOAT64, "C")
 
 
 def count(name: str, value: TensorLike, channels: Shape) -> Count:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, cast
 
 from bnserve_kernels.arrays import DType, Shape, TensorLike
@@ -96,6 +97,12 @@ class Device(Protocol):
 
         In training the last two are None. Otherwise dx = dy·scale·inv_std, whatever x holds.
         """
+
+
+@functools.cache
+def cpu_shortcut() -> ModuleType:
+    """The CPU's quicker way through the usual call."""
+    return importlib.import_module("bnserve_kernels.cpu.shortcut")
 
 
 @functools.cache

@@ -28,6 +28,10 @@ class Layout:
     result_dtype: DType
     result_order: Order
     """x's own memory order, which differs from `order` where that splits the kept axes."""
+    strides: Shape | None
+    """Those of a dense array in `order`, or None for plain C order, which NumPy makes quicker."""
+    native: bool
+    """Whether x is already dense in `dtype` and `order`, so that neither it nor y needs a copy."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,6 +49,7 @@ def layout_of(
         outer, inner = [axis for axis in order if axis not in kept], []
         order = (*outer, *kept)
     channel_shape = tuple(shape[axis] for axis in kept)
+    working = working_dtype(dtype, dtype if dy is None else dy)
     return Layout(
         shape=shape,
         axes=kept,
@@ -52,10 +57,16 @@ def layout_of(
         outer=math.prod(shape[axis] for axis in outer),
         channels=math.prod(channel_shape),
         inner=math.prod(shape[axis] for axis in inner),
-        dtype=working_dtype(dtype, dtype if dy is None else dy),
+        dtype=working,
         order=order,
         result_dtype=result_dtype(dtype),
         result_order=result_order,
+        strides=None
+        if list(order) == sorted(order)
+        else dense_strides(shape, order, working.itemsize),
+        native=dtype == working
+        and order == result_order
+        and is_dense(shape, strides, order, dtype.itemsize),
     )
 
 

@@ -10,8 +10,11 @@ plan, job  how a tensor is cut up, and what a call carries
 elements, simd, memory, system, compile     the vocabulary in which those are written
 """
 
+from bnserve_kernels.cpu import shortcut
 from bnserve_kernels.cpu.device import Cpu
 from bnserve_kernels.device import Device
+
+__all__ = ["open_device", "shortcut"]
 
 
 def open_device() -> Device:

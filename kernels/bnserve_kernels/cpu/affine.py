@@ -9,16 +9,17 @@ import math
 import numpy as np
 
 from bnserve_kernels.cpu.compile import inline, native, specialized
-from bnserve_kernels.cpu.elements import itemsize, load, store
+from bnserve_kernels.cpu.elements import load, store
 from bnserve_kernels.cpu.job import (
     FROZEN_GRADIENT,
     NORMALIZE,
     Job,
     counted,
+    fetch,
     lanes_in,
-    variant_of,
+    raggedness,
 )
-from bnserve_kernels.cpu.memory import LINE, Doubles, Pointer, address, fence, pointer_to, prefetch
+from bnserve_kernels.cpu.memory import Bytes, Doubles, Pointer, pointer_to
 from bnserve_kernels.cpu.plan import (
     DTYPE,
     FLOAT64,
@@ -27,11 +28,11 @@ from bnserve_kernels.cpu.plan import (
     READS_DY,
     READS_X,
     Block,
-    Plan,
 )
 from bnserve_kernels.cpu.simd import LANES, Lanes, astype, multiply_add, read, splat, where
 
-# The rows of a table of terms: out = A·(dy·DY_SCALE) + B·(x·X_SCALE − MEAN) + C.
+# The rows of a table of terms: out = A·(dy·DY_SCALE) + B·(x·X_SCALE + MEAN) + C in
+# float32, and A·dy + B·(x − MEAN) + C in float64.
 A, B, C, MEAN, X_SCALE, DY_SCALE = range(0, 6 * PITCH, PITCH)
 TERMS_SIZE = 6 * PITCH
 _LARGEST = float(np.finfo(np.float32).max)
@@ -40,8 +41,14 @@ Terms = tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]
 
 
 @inline
+def _single(value: float) -> float:
+    """Ready to be stored as a float32: a NaN loses its payload, which `store` cannot round."""
+    return value if value == value else math.nan
+
+
+@inline
 def _clamp(value: float) -> float:
-    return math.copysign(_LARGEST, value) if _LARGEST < abs(value) < math.inf else value
+    return math.copysign(_LARGEST, value) if _LARGEST < abs(value) < math.inf else _single(value)
 
 
 @inline
@@ -63,16 +70,13 @@ def narrow(operation: int, channels: int, wide: Doubles, table: Doubles) -> None
     terms = pointer_to(np.float32, table)
     for channel in range(channels if not operation & FROZEN_GRADIENT else 0):
         b, mean = wide[B + channel], wide[MEAN + channel]
-        nearest, scale = np.float64(np.float32(_clamp(mean))), _prescale(b, mean)
-        terms[X_SCALE + channel], terms[MEAN + channel] = scale, nearest * scale
+        scale = _prescale(b, mean)
+        nearest = np.float64(np.float32(_clamp(mean) if math.isfinite(mean) else 0.0))
+        terms[X_SCALE + channel], terms[MEAN + channel] = scale, nearest * -scale
         terms[B + channel] = _clamp(b / scale)
         # No x is closer to the mean than `nearest`, so the rest of the mean can move into c.
-        rest = (
-            0.0
-            if mean == nearest
-            else b * (mean - _clamp(nearest) if abs(mean) < math.inf else mean)
-        )
-        terms[C + channel] = wide[C + channel] - rest
+        rest = 0.0 if mean == nearest else b * (mean - nearest)
+        terms[C + channel] = _single(wide[C + channel] - rest)
     for channel in range(channels if not operation & NORMALIZE else 0):
         scale = _prescale(wide[A + channel], 0.0)
         terms[DY_SCALE + channel], terms[A + channel] = scale, _clamp(wide[A + channel] / scale)
@@ -101,7 +105,7 @@ def _result(variant: int, job: Job, terms: Terms, at: int, lanes: int) -> Lanes:
     scaled = variant & DTYPE != FLOAT64
     if variant & READS_X:
         x = astype(a, load(variant, job.x, at, lanes))
-        out = multiply_add(multiply_add(x, x_scale, mean * -1.0) if scaled else x - mean, b, out)
+        out = multiply_add(multiply_add(x, x_scale, mean) if scaled else x - mean, b, out)
     if variant & READS_DY:
         dy = astype(a, load(variant, job.dy, at, lanes))
         dy = dy * dy_scale if scaled else dy
@@ -111,64 +115,56 @@ def _result(variant: int, job: Job, terms: Terms, at: int, lanes: int) -> Lanes:
 
 @inline
 def _write_run(
-    variant: int,
-    job: Job,
-    table: Pointer,
-    start: int,
-    length: int,
-    lanes: int,
-    ahead: int,
-    streamed: bool,
+    variant: int, job: Job, block: Block, table: Pointer, out: Bytes, start: int, twin: int
 ) -> None:
-    """Both ends overlap the vectors between, so they are read first in case out is an input."""
-    size, last, terms = itemsize(variant), length - lanes, _terms(variant, table)
-    skip = -(address(job.out) + start * size) % min(LINE, LANES * size) // size if streamed else 0
-    head = _result(variant, job, terms, start, lanes)
-    ending = terms if variant & PLANAR else _terms(variant, table + last)
-    tail = _result(variant, job, ending, start + last, lanes)
-    for offset in range(skip, last + 1 if streamed else last, LANES):
-        at = start + offset
-        if variant & READS_X:
-            prefetch(job.x + (at + ahead) * size)
-        if variant & READS_DY:
-            prefetch(job.dy + (at + ahead) * size)
-        here = terms if variant & PLANAR else _terms(variant, table + offset)
-        store(variant, job.out, at, _result(variant, job, here, at, LANES), LANES, streamed)
-    if skip:
-        store(variant, job.out, start, head, lanes, False)
-    if not streamed or (last - skip) % LANES:
-        store(variant, job.out, start + last, tail, lanes, False)
+    """Write the run at `start`, and one `twin` elements further on unless that is 0."""
+    lanes = lanes_in(variant, block)
+    last = start + block.length - lanes
+    terms = _terms(variant, table if variant & PLANAR else table + (last - start))
+    # The last vector steps back over the one before, so it is read first: out may be an input.
+    ending = _result(variant, job, terms, last, lanes)
+    twin_ending = _result(variant, job, terms, last + twin, lanes)
+    for at in range(start, last, LANES):
+        if not variant & PLANAR:
+            terms = _terms(variant, table + (at - start))
+        fetch(variant, job, at + block.ahead)
+        store(variant, out, at, _result(variant, job, terms, at, LANES), LANES)
+        if twin:
+            fetch(variant, job, at + twin + block.ahead)
+            store(variant, out, at + twin, _result(variant, job, terms, at + twin, LANES), LANES)
+    fetch(variant, job, last + block.ahead)
+    store(variant, out, last, ending, lanes)
+    if twin:
+        fetch(variant, job, last + twin + block.ahead)
+        store(variant, out, last + twin, twin_ending, lanes)
 
 
 @inline
-def _write_block(variant: int, job: Job, block: Block, table: Pointer, streamed: bool) -> None:
-    lanes = lanes_in(variant, block)
-    ahead = block.stride if block.runs * block.length * itemsize(variant) < 32768 else 1024
-    ahead = max(ahead, 1024)
-    for row in range(block.rows):
-        for run in range(block.runs):
+def _write_block(variant: int, job: Job, block: Block, table: Pointer, out: Bytes) -> None:
+    # Columns load more terms than data, so two rows share them.
+    pairs = 0 if variant & PLANAR else block.rows // 2
+    for row in range(block.rows - pairs):
+        twin = (block.rows - pairs) * block.stride if row < pairs else 0
+        for run in range(block.runs if variant & PLANAR else 1):
             start = block.start + row * block.stride + run * block.run_stride
-            _write_run(variant, job, table + run, start, block.length, lanes, ahead, streamed)
+            _write_run(variant, job, block, table + run, out, start, twin)
 
 
-_FLAGS = [
-    shape | reads for shape in (0, PLANAR) for reads in (READS_X, READS_DY, READS_X | READS_DY)
-]
+_READS = (READS_X, READS_DY, READS_X | READS_DY)
+_FLAGS = [shape | reads for shape in (0, PLANAR) for reads in _READS]
 _narrow_block = specialized(_write_block, [dtype | f for dtype in range(FLOAT64) for f in _FLAGS])
 _wide_block = specialized(_write_block, [FLOAT64 | flags for flags in _FLAGS])
 
 
 @native
-def write_block(plan: Plan, job: Job, block: Block, table: Doubles) -> None:
-    variant = variant_of(plan, job, block)
+def write_block(
+    variant: int, job: Job, block: Block, table: Doubles, column: int, out: Bytes
+) -> None:
+    """Write a block whose terms start at `column` of the table."""
+    variant |= raggedness(job, block)
     variant |= 0 if job.operation & FROZEN_GRADIENT else READS_X
     variant |= 0 if job.operation & NORMALIZE else READS_DY
-    out, size = address(job.out), itemsize(variant)
-    fresh = out != address(job.x) and out != address(job.dy) and out % size == 0
-    streamed = plan.streamed != 0 and fresh and block.length * size >= 1024
     if variant & DTYPE == FLOAT64:
-        _wide_block(variant, job, block, table, streamed)
+        _wide_block(variant, job, block, table + column, out)
     else:
-        _narrow_block(variant, job, block, pointer_to(np.float32, table), streamed)
-    if streamed:
-        fence()
+        _narrow_block(variant, job, block, pointer_to(np.float32, table) + column, out)

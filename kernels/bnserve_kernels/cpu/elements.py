@@ -20,7 +20,17 @@ from bnserve_kernels.cpu.compile import (
 )
 from bnserve_kernels.cpu.memory import Bytes, pointer_to
 from bnserve_kernels.cpu.plan import BFLOAT16, DTYPE, FLOAT16, FLOAT32, FLOAT64
-from bnserve_kernels.cpu.simd import LANES, Lanes, LanesType, astype, read, view, where, write
+from bnserve_kernels.cpu.simd import (
+    LANES,
+    Lanes,
+    LanesType,
+    astype,
+    high_halves,
+    read,
+    view,
+    where,
+    write,
+)
 
 _HALF_INSTRUCTIONS = "+f16c" in CPU_FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -47,15 +57,15 @@ def load(variant: int, tensor: Bytes, at: int, count: int) -> Lanes:
 
 
 @inline
-def store(variant: int, tensor: Bytes, at: int, values: Lanes, count: int, streamed: bool) -> None:
+def store(variant: int, tensor: Bytes, at: int, values: Lanes, count: int) -> None:
     if variant & DTYPE == FLOAT64:
-        write(pointer_to(np.float64, tensor) + at, astype(np.float64, values), count, streamed)
+        write(pointer_to(np.float64, tensor) + at, astype(np.float64, values), count)
     elif variant & DTYPE == FLOAT32:
-        write(pointer_to(np.float32, tensor) + at, astype(np.float32, values), count, streamed)
+        write(pointer_to(np.float32, tensor) + at, astype(np.float32, values), count)
     else:
         singles = astype(np.float32, values)
         bits = _to_float16(singles) if variant & DTYPE == FLOAT16 else _to_bfloat16(singles)
-        write(pointer_to(np.uint16, tensor) + at, bits, count, streamed)
+        write(pointer_to(np.uint16, tensor) + at, bits, count)
 
 
 @inline
@@ -66,8 +76,9 @@ def _rounded(bits: Lanes, dropped: int) -> Lanes:
 
 @inline
 def _to_bfloat16(values: Lanes) -> Lanes:
-    # The instruction for this flushes denormals to zero.
-    return astype(np.uint16, where(values == values, _rounded(view(np.uint32, values), 16), 0x7FC0))
+    """A NaN must have no payload in its low half, or rounding could carry it away."""
+    bits = view(np.uint32, values)
+    return high_halves(where(bits & 0x10000 == 0, bits + 0x7FFF, bits + 0x8000))
 
 
 if _HALF_INSTRUCTIONS:

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from bnserve_kernels.cpu.compile import inline
-from bnserve_kernels.cpu.memory import Bytes, Doubles, Integers
-from bnserve_kernels.cpu.plan import RAGGED, Block, Plan
+from bnserve_kernels.cpu.elements import itemsize
+from bnserve_kernels.cpu.memory import LINE, Bytes, Doubles, Integers, prefetch
+from bnserve_kernels.cpu.plan import RAGGED, READS_DY, READS_X, Block
 from bnserve_kernels.cpu.simd import LANES, Lanes, lanes_between, read
 
 # An operation is one of the two reductions, one of the three outputs, or one of each.
@@ -36,16 +37,27 @@ class Job(NamedTuple):
     dbias: Doubles
     dmean: Doubles
     dvariance: Doubles
-    count: int
+    values: int
+    """The count of each channel."""
     counts: Integers
-    """Each channel's own count, where `count` does not hold for all."""
+    """Each channel's own count, where `values` does not hold for all."""
     partials: Doubles
     """(slabs, 3, channels): the sums of each slab, where there are several."""
 
 
 @inline
-def variant_of(plan: Plan, job: Job, block: Block) -> int:
-    return plan.variant | (RAGGED if job.mask or block.length < LANES else 0)
+def raggedness(job: Job, block: Block) -> int:
+    return RAGGED if job.mask or block.length < LANES else 0
+
+
+@inline
+def fetch(variant: int, job: Job, at: int) -> None:
+    """Start to load the inputs' vectors at element `at`."""
+    for line in range(0, LANES * itemsize(variant), LINE):
+        if variant & READS_X:
+            prefetch(job.x + (at * itemsize(variant) + line))
+        if variant & READS_DY:
+            prefetch(job.dy + (at * itemsize(variant) + line))
 
 
 @inline

@@ -73,7 +73,8 @@ def stack(element: Type, count: int) -> Callable[[], Pointer]:
 
 
 def _reserve(builder: Any, element: Type, count: int) -> Any:
-    memory = cgutils.alloca_once(builder, ir.ArrayType(llvm_type(element), count), zfill=False)
+    with builder.goto_entry_block():
+        memory = builder.alloca(ir.ArrayType(llvm_type(element), count))
     memory.align = LINE
     return builder.bitcast(memory, llvm_type(PointerType(element)))
 
@@ -82,6 +83,16 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     """Emit a call to an LLVM intrinsic or to a function of the C library."""
     prototype = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), values)
+
+
+def c_function(name: str) -> Callable[..., int]:
+    """A C function whose arguments and result, if any, are integers or pointers."""
+    return primitive(
+        lambda *_: (types.int64, lambda builder, *args: call(builder, name, ir.IntType(64), *args))
+    )
+
+
+copy_bytes = c_function("memcpy")
 
 
 @primitive

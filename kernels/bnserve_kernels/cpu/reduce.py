@@ -6,10 +6,20 @@ so the error does not grow with the count.
 """
 
 from bnserve_kernels.cpu.compile import inline, native, specialized
-from bnserve_kernels.cpu.elements import itemsize, load
-from bnserve_kernels.cpu.job import GRADIENT_SUMS, Job, counted, lanes_in, variant_of
-from bnserve_kernels.cpu.memory import Doubles, prefetch
-from bnserve_kernels.cpu.plan import DTYPE, FLOAT64, PITCH, PLANAR, RAGGED, READS_DY, Block, Plan
+from bnserve_kernels.cpu.elements import load
+from bnserve_kernels.cpu.job import GRADIENT_SUMS, Job, counted, fetch, lanes_in, raggedness
+from bnserve_kernels.cpu.memory import Doubles
+from bnserve_kernels.cpu.plan import (
+    DTYPE,
+    FLOAT64,
+    PITCH,
+    PLANAR,
+    RAGGED,
+    READS_DY,
+    READS_X,
+    Block,
+    Plan,
+)
 from bnserve_kernels.cpu.simd import (
     LANES,
     Lanes,
@@ -18,6 +28,7 @@ from bnserve_kernels.cpu.simd import (
     read,
     splat,
     total,
+    unfoldable,
     where,
     write,
 )
@@ -38,29 +49,27 @@ def rounding_error(a: Lanes, b: Lanes) -> Lanes:
 
 
 @inline
+def _minus(x: Lanes, shift: Lanes) -> Lanes:
+    """x − shift, on the multipliers: widening and summing keep the adders full."""
+    return multiply_add(x, splat(unfoldable(1.0)), shift * -1.0)
+
+
+@inline
 def _add(variant: int, job: Job, sums: Sums, shift: Lanes, at: int, lanes: int, seen: int) -> Sums:
     """`sums` and one more vector, but for its first `seen` lanes."""
     live = counted(variant, job, at, lanes) & lanes_between(seen, LANES)
-    u = centered = where(live, load(variant, job.x, at, lanes) - shift, 0.0)
+    u = centered = where(live, _minus(load(variant, job.x, at, lanes), shift), 0.0)
     if variant & READS_DY:
         u = where(live, load(variant, job.dy, at, lanes), 0.0)
     return sums[0] + u, multiply_add(u, centered, sums[1]), sums[2] + where(live, splat(1.0), 0.0)
 
 
 @inline
-def _fetch(variant: int, job: Job, at: int) -> None:
-    for line in range(0, LANES * itemsize(variant), 64):
-        prefetch(job.x + (at * itemsize(variant) + line))
-        if variant & READS_DY:
-            prefetch(job.dy + (at * itemsize(variant) + line))
-
-
-@inline
 def _bank_lanes(variant: int, sums: Doubles, more: Lanes, fresh: Lanes) -> None:
     before, more = read(sums, LANES), where(fresh, more, 0.0)
-    write(sums, before + more, LANES, False)
+    write(sums, before + more, LANES)
     if variant & DTYPE == FLOAT64:
-        write(sums + LOST, read(sums + LOST, LANES) + rounding_error(before, more), LANES, False)
+        write(sums + LOST, read(sums + LOST, LANES) + rounding_error(before, more), LANES)
 
 
 @inline
@@ -72,8 +81,7 @@ def bank(variant: int, sums: Doubles, more: float) -> None:
 
 @inline
 def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
-    lanes, depth = lanes_in(variant, block), 8
-    ahead = max(depth * block.stride, 4096 // itemsize(variant))
+    lanes, depth = lanes_in(variant, block), block.depth
     for top in range(0, block.rows, depth):
         for left in range(0, block.length, LANES):
             # The last vector of a row steps back over the one before, to stay inside the row.
@@ -81,7 +89,7 @@ def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
             shift, sums = read(table + SHIFT + column, LANES), (splat(0.0), splat(0.0), splat(0.0))
             at = block.start + top * block.stride + column
             for _ in range(min(depth, block.rows - top)):
-                _fetch(variant, job, at + ahead)
+                fetch(variant, job, at + block.ahead)
                 sums = _add(variant, job, sums, shift, at, lanes, 0)
                 at += block.stride
             fresh = lanes_between(left - column, lanes)
@@ -93,34 +101,31 @@ def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
 
 @inline
 def _sum_planes(variant: int, job: Job, block: Block, table: Doubles) -> None:
-    lanes, chain = (
-        lanes_in(variant, block),
-        16 * LANES if variant & DTYPE == FLOAT64 else 64 * LANES,
-    )
-    depth = max(1, min(8, chain // block.length))
-    ahead = depth * block.stride if block.runs * block.length * itemsize(variant) < 32768 else 1024
-    for top in range(0, block.rows, depth):
+    lanes, chain = lanes_in(variant, block), (32 if variant & DTYPE == FLOAT64 else 256) * LANES
+    for top in range(0, block.rows, block.depth):
         for run in range(block.runs):
             shift = splat(table[SHIFT + run])
             for left in range(0, block.length, chain):
-                length, sums = min(chain, block.length - left), (splat(0.0), splat(0.0), splat(0.0))
-                spare = length % LANES
+                length = min(chain, block.length - left)
                 start = block.start + top * block.stride + run * block.run_stride + left
-                for _ in range(min(depth, block.rows - top)):
-                    for at in range(start, start + length - spare, LANES):
-                        _fetch(variant, job, at + ahead)
-                        sums = _add(variant, job, sums, shift, at, LANES, 0)
-                    if spare:
-                        at = start + length - lanes
-                        sums = _add(variant, job, sums, shift, at, lanes, lanes - spare)
+                # Two sets of sums take turns, so that an addition need not wait for the last.
+                sums = others = (splat(0.0), splat(0.0), splat(0.0))
+                for _ in range(min(block.depth, block.rows - top)):
+                    for at in range(start, start + length - LANES + 1, LANES):
+                        fetch(variant, job, at + block.ahead)
+                        sums, others = others, _add(variant, job, sums, shift, at, LANES, 0)
+                    if length % LANES:
+                        at, seen = start + length - lanes, lanes - length % LANES
+                        fetch(variant, job, at + block.ahead)
+                        sums, others = others, _add(variant, job, sums, shift, at, lanes, seen)
                     start += block.stride
-                bank(variant, table + TOTAL + run, total(sums[0]))
-                bank(variant, table + PRODUCTS + run, total(sums[1]))
+                bank(variant, table + TOTAL + run, total(sums[0] + others[0]))
+                bank(variant, table + PRODUCTS + run, total(sums[1] + others[1]))
                 if variant & RAGGED:
-                    table[COUNT + run] += total(sums[2])
+                    table[COUNT + run] += total(sums[2] + others[2])
 
 
-_VARIANTS = [dtype | reads for dtype in range(DTYPE + 1) for reads in (0, READS_DY)]
+_VARIANTS = [dtype | READS_X | dy for dtype in range(DTYPE + 1) for dy in (0, READS_DY)]
 _columns = specialized(_sum_columns, _VARIANTS)
 _planes = specialized(_sum_planes, [variant | PLANAR for variant in _VARIANTS])
 
@@ -128,7 +133,8 @@ _planes = specialized(_sum_planes, [variant | PLANAR for variant in _VARIANTS])
 @native
 def sum_block(plan: Plan, job: Job, block: Block, table: Doubles) -> None:
     """Add a block to the table, whose SHIFT row is filled."""
-    variant = variant_of(plan, job, block) | (READS_DY if job.operation & GRADIENT_SUMS else 0)
+    variant = plan.variant | raggedness(job, block) | READS_X
+    variant |= READS_DY if job.operation & GRADIENT_SUMS else 0
     if variant & PLANAR:
         _planes(variant, job, block, table)
     else:

@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from bnserve_kernels.cpu.compile import Emitter, Type, convert, llvm_type, operator_for, primitive
-from bnserve_kernels.cpu.memory import call, element_of
+from bnserve_kernels.cpu.memory import LINE, call, element_of
 
 LANES = 16
 Lanes: TypeAlias = Any
@@ -112,6 +112,14 @@ def multiply_add(a: Type, b: Type, c: Type) -> Emitter:
 
 
 @primitive
+def unfoldable(scalar: Type) -> Emitter:
+    """The same value, hidden from the optimizer."""
+    return scalar, lambda builder, value: call(
+        builder, "llvm.arithmetic.fence.f64", value.type, value
+    )
+
+
+@primitive
 def total(lanes: Type) -> Emitter:
     """The sum of the lanes, taken pairwise."""
 
@@ -142,6 +150,17 @@ def view(like: Type, lanes: Type) -> Emitter:
 
 
 @primitive
+def high_halves(words: Type) -> Emitter:
+    """The upper 16 of each 32 bits."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        halves = builder.bitcast(value, ir.VectorType(ir.IntType(16), 2 * LANES))
+        return builder.shuffle_vector(halves, halves, _indices(range(1, 2 * LANES, 2)))
+
+    return LanesType(types.uint16), emit
+
+
+@primitive
 def read(pointer: Type, count: Type) -> Emitter:
     """`count` elements at any alignment, then zeros. A constant 16 makes it a plain load."""
     result = LanesType(pointer.dtype)
@@ -154,19 +173,20 @@ def read(pointer: Type, count: Type) -> Emitter:
 
 
 @primitive
-def write(pointer: Type, lanes: Type, count: Type, streamed: Type) -> Emitter:
-    """Store the first `count` lanes, or if `streamed` all of them, aligned and past the cache."""
+def write(pointer: Type, lanes: Type, count: Type) -> Emitter:
+    """Store the first `count` lanes, at any alignment."""
+    name = f"llvm.masked.store.{_suffix(lanes)}.p0"
+    return types.none, lambda builder, target, value, length: call(
+        builder, name, ir.VoidType(), value, target, _INT32(1), _first(builder, length)
+    )
 
-    def emit(builder: Any, target: Any, value: Any, length: Any, past_cache: Any) -> None:
-        with builder.if_else(past_cache) as (streaming, caching):
-            with streaming:
-                size = min(64, LANES * lanes.dtype.bitwidth // 8)
-                store = builder.store(value, builder.bitcast(target, value.type.as_pointer()), size)
-                store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
-            with caching:
-                name = f"llvm.masked.store.{_suffix(lanes)}.p0"
-                call(
-                    builder, name, ir.VoidType(), value, target, _INT32(1), _first(builder, length)
-                )
+
+@primitive
+def write_past_cache(pointer: Type, lanes: Type) -> Emitter:
+    """Store a whole, aligned cache line without first loading it."""
+
+    def emit(builder: Any, target: Any, value: Any) -> None:
+        store = builder.store(value, builder.bitcast(target, value.type.as_pointer()), LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     return types.none, emit

@@ -1,34 +1,25 @@
 """Atomics, locks, the clock and the GIL, for compiled code."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 
 from bnserve_kernels.cpu.compile import Emitter, Type, inline, primitive
-from bnserve_kernels.cpu.memory import address, call, stack
+from bnserve_kernels.cpu.memory import address, c_function, stack
 
 _MONOTONIC = time.CLOCK_MONOTONIC
 _timespec = stack(types.int64, 2)
 
 
-def _c_function(name: str) -> Callable[..., int]:
-    """A C function whose arguments and result, if any, are integers or pointers."""
-    return primitive(
-        lambda *_: (types.int64, lambda builder, *args: call(builder, name, ir.IntType(64), *args))
-    )
-
-
-yield_cpu = _c_function("sched_yield")
-release_gil = _c_function("PyEval_SaveThread")
-take_gil = _c_function("PyEval_RestoreThread")
+yield_cpu = c_function("sched_yield")
+release_gil = c_function("PyEval_SaveThread")
+take_gil = c_function("PyEval_RestoreThread")
 # CPython's own locks are the one portable semaphore, and they work without the GIL.
-new_lock = _c_function("PyThread_allocate_lock")
-acquire = _c_function("PyThread_acquire_lock")
-release = _c_function("PyThread_release_lock")
-_clock_gettime = _c_function("clock_gettime")
+new_lock = c_function("PyThread_allocate_lock")
+acquire = c_function("PyThread_acquire_lock")
+release = c_function("PyThread_release_lock")
+_clock_gettime = c_function("clock_gettime")
 
 
 @inline

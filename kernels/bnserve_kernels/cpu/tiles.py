@@ -9,7 +9,7 @@ from bnserve_kernels import formulas
 from bnserve_kernels.cpu.affine import MEAN, TERMS_SIZE, A, B, C, narrow, write_block
 from bnserve_kernels.cpu.compile import inline, native
 from bnserve_kernels.cpu.job import FROZEN_GRADIENT, MOMENTS, NORMALIZE, Job
-from bnserve_kernels.cpu.memory import Doubles, Pointer, pointer_to, stack
+from bnserve_kernels.cpu.memory import Doubles, Pointer, address, copy_bytes, pointer_to, stack
 from bnserve_kernels.cpu.plan import (
     DTYPE,
     FLOAT64,
@@ -32,6 +32,7 @@ from bnserve_kernels.cpu.reduce import (
     bank,
     sum_block,
 )
+from bnserve_kernels.cpu.stream import stream_block
 
 # The steps of an operation, in order.
 GUESS, SUM, SETTLE, WRITE = 1, 2, 4, 8
@@ -49,18 +50,40 @@ _scratch = stack(types.float64, TABLE_SIZE + TERMS_SIZE)
 
 
 @inline
-def _spread(plan: Plan, channels: int, row: Pointer) -> None:
+def _spread(plan: Plan, channels: int, columns: int, row: Pointer) -> None:
     """Turn a row of one value for each channel into one for each column."""
-    if plan.variant & PLANAR:
-        return
-    if plan.inner > 1:
-        for channel in range(channels - 1, -1, -1):
-            value = row[channel]
-            for column in range(channel * plan.inner, (channel + 1) * plan.inner):
-                row[column] = value
-    width = channels * plan.inner
-    for column in range(width, width * plan.fold):
-        row[column] = row[column - width]
+    inner = 1 if plan.variant & PLANAR else plan.inner
+    for channel in range(channels - 1 if inner > 1 else -1, -1, -1):
+        value = row[channel]
+        for column in range(channel * inner, (channel + 1) * inner):
+            row[column] = value
+    done = channels * inner
+    while done < columns:
+        more = min(done, columns - done)
+        copy_bytes(row + done, row, address(row + more) - address(row))
+        done += more
+
+
+@inline
+def _gather(plan: Plan, channels: int, columns: int, row: Doubles) -> None:
+    """Turn a row of one sum for each column into one for each channel, folds first and pairwise."""
+    inner = 1 if plan.variant & PLANAR else plan.inner
+    width = channels * inner
+    while columns > width:
+        upper = columns // width // 2 * width
+        columns -= upper
+        for column in range(upper):
+            row[column] += row[columns + column]
+    for channel in range(channels if inner > 1 else 0):
+        total = 0.0
+        for column in range(channel * inner, (channel + 1) * inner):
+            total += row[column]
+        row[channel] = total
+
+
+@inline
+def _columns(plan: Plan, block: Block) -> int:
+    return block.runs if plan.variant & PLANAR else block.length
 
 
 @inline
@@ -83,38 +106,24 @@ def _restore(plan: Plan, job: Job, columns: int, table: Doubles) -> None:
     for row in _sum_rows(job):
         for at in range(row, row + columns if plan.variant & DTYPE == FLOAT64 else 0):
             table[at] += table[LOST + at] if math.isfinite(table[at]) else 0.0
-            table[LOST + at] = 0.0
 
 
 @native
 def _sum(plan: Plan, job: Job, tile: Tile, block: Block, rest: Block, table: Doubles) -> None:
     """Leave in the table one column of sums for each channel, taken about `job.mean`."""
-    inner = 1 if plan.variant & PLANAR else plan.inner
-    width = tile.channels * inner
+    columns = _columns(plan, block)
     for channel in range(tile.channels):
         shift = job.mean[tile.first + channel]
-        table[SHIFT + channel] = (
-            0.0 if job.operation & MOMENTS and not math.isfinite(shift) else shift
-        )
-    _spread(plan, tile.channels, table + SHIFT)
-    _clear(plan, job, width * plan.fold, table)
+        lost = job.operation & MOMENTS and not math.isfinite(shift)
+        table[SHIFT + channel] = 0.0 if lost else shift
+    _spread(plan, tile.channels, columns, table + SHIFT)
+    _clear(plan, job, columns, table)
     sum_block(plan, job, block, table)
     if rest.rows:
         sum_block(plan, job, rest, table)
-    _restore(plan, job, width * plan.fold, table)
-    if inner * plan.fold > 1:
-        for row in _sum_rows(job):
-            for fold in range(1, plan.fold):
-                for at in range(row, row + width):
-                    bank(plan.variant, table + at, table[at + fold * width])
-        _restore(plan, job, width, table)
-        for row in _sum_rows(job):
-            for channel in range(tile.channels if inner > 1 else 0):
-                first = row + channel * inner
-                table[row + channel] = table[first]
-                for at in range(first + 1, first + inner):
-                    bank(plan.variant, table + row + channel, table[at])
-        _restore(plan, job, tile.channels, table)
+    _restore(plan, job, columns, table)
+    for row in _sum_rows(job):
+        _gather(plan, tile.channels, columns, table + row)
 
 
 @inline
@@ -124,7 +133,7 @@ def _partials(plan: Plan, job: Job, tile: Tile, slab: int, row: int) -> Doubles:
 
 @native
 def _sum_slab(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
-    whole, rest = blocks_of(plan, tile)
+    whole, rest = blocks_of(plan, tile, plan.sum_ahead)
     _sum(plan, job, tile, whole, rest, table)
     if plan.slabs > 1:
         for row in _sum_rows(job):
@@ -171,7 +180,7 @@ def _guess_means(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
     for channel in range(tile.channels):
         job.mean[tile.first + channel] = 0.0
     sample = sample_of(plan, tile)
-    _sum(plan, job, tile, sample, Block(0, 0, 0, 0, 0, 0), table)
+    _sum(plan, job, tile, sample, Block(0, 0, 0, 0, 0, 0, 0, 0), table)
     count = sample.rows * sample.runs * sample.length // tile.channels
     _set_moments(plan, job, tile, count, table)
 
@@ -180,7 +189,7 @@ def _guess_means(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
 def _settle_moments(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
     for attempts_left in (2, 1, 0):
         _merge_slabs(plan, job, tile, table)
-        if not _set_moments(plan, job, tile, job.count, table) or not attempts_left:
+        if not _set_moments(plan, job, tile, job.values, table) or not attempts_left:
             return
         for slab in range(plan.slabs):
             _sum_slab(plan, job, Tile(tile.first, tile.channels, slab), table)
@@ -223,7 +232,7 @@ def _set_terms(job: Job, tile: Tile, terms: Doubles) -> None:
         for at in range(tile.channels):
             channel = tile.first + at
             _, gain, inv_root = _factors(job, channel)
-            count = float(job.counts[channel] if job.counts else job.count)
+            count = float(job.counts[channel] if job.counts else job.values)
             terms[A + at] = gain
             terms[B + at], terms[C + at] = formulas.input_gradient(
                 count, gain, inv_root, job.dscale[channel], job.dbias[channel]
@@ -234,18 +243,23 @@ def _set_terms(job: Job, tile: Tile, terms: Doubles) -> None:
 
 @native
 def _write(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
+    blocks = blocks_of(plan, tile, plan.write_ahead)
+    columns = _columns(plan, blocks[0])
     _set_terms(job, tile, table)
     if plan.variant & DTYPE == FLOAT64:
         for row in range(A, MEAN + 1, PITCH):
-            _spread(plan, tile.channels, table + row)
+            _spread(plan, tile.channels, columns, table + row)
     else:
         narrow(job.operation, tile.channels, table, table + TABLE_SIZE)
         table = table + TABLE_SIZE
         for row in range(0, TERMS_SIZE, PITCH):
-            _spread(plan, tile.channels, pointer_to(np.float32, table) + row)
-    for block in blocks_of(plan, tile):
-        if block.rows:
-            write_block(plan, job, block, table)
+            _spread(plan, tile.channels, columns, pointer_to(np.float32, table) + row)
+    in_place = address(job.out) in (address(job.x), address(job.dy))
+    for block in blocks:
+        if block.rows and plan.streamed and not in_place:
+            stream_block(plan.variant, job, block, table)
+        elif block.rows:
+            write_block(plan.variant, job, block, table, 0, job.out)
 
 
 @native

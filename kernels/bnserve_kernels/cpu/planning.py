@@ -1,0 +1,121 @@
+"""Choosing a plan. Every size here was measured on cores with 48 KiB of L1 and 1 MiB of L2 cache.
+
+Nothing here depends on the machine or the thread count. Nor do the cuts depend on whether an
+output follows the sums, so a fused operation gives the bits of its two phases.
+"""
+
+import math
+
+from bnserve_kernels.arrays import FLOATS
+from bnserve_kernels.cpu.job import GRADIENT_SUMS, REDUCTIONS
+from bnserve_kernels.cpu.plan import PLANAR, WIDTH, Plan, divide_up
+from bnserve_kernels.cpu.simd import LANES
+from bnserve_kernels.layout import Layout
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_SHARED = 256 * _KIB
+"""Less work than this many bytes of float32 is over before another core would have helped."""
+_CACHED = 256 * _KIB
+"""The bytes of a tile that is to stay in the L2 cache, beside its output and the next tile."""
+_STREAMED = 48 * _MIB
+"""Inputs and output larger than this together are gone from the cache by the end of the call."""
+_STRETCH = 2 * _KIB
+"""Memory is slow in shorter stretches."""
+_MOST_TILES = 64
+"""Bounds the partial sums, which are all the memory that a call needs beside its results."""
+
+
+def plan_of(layout: Layout, operation: int) -> Plan:
+    channels, itemsize = layout.channels, layout.dtype.itemsize
+    outer, inner = (layout.outer, layout.inner) if layout.inner else (0, 1)
+    size = outer * channels * inner * itemsize
+    sums, inputs = bool(operation & REDUCTIONS), 2 if operation & GRADIENT_SUMS else 1
+    # A half takes as long as a float32.
+    shared = size * max(1, 4 // itemsize) >= _SHARED
+    streamed = size * (inputs + 1) > _STREAMED
+    # More tiles balance better and fewer cost less, so their number grows as the root of the size.
+    tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
+
+    planar, fold, pieces = inner >= LANES, 1, 1
+    if planar:
+        group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
+        if outer < 4 * slabs:
+            pieces = max(1, min(slabs, inner // 1024))
+    else:
+        width = WIDTH if streamed or not sums else WIDTH // 2
+        group, slabs = _cut_columns(outer, channels, inner, itemsize, tiles, width)
+        fold = _fold(outer, channels * inner) if group >= channels > 0 else 1
+    rows = _even_part(outer, divide_up(slabs, pieces), fold)
+    length = min(inner, _even_part(inner, pieces, 2 * LANES))
+    slabs = max(1, divide_up(outer, rows) * divide_up(inner, length))
+
+    stride, stretch = channels * inner * fold, max(1, min(group, channels) * length * fold)
+    if planar:
+        depth = max(1, min(8, (512 if itemsize == 8 else 4096) // length))
+        depth = 1 if length * itemsize >= _KIB else depth
+    else:
+        depth = 8 if stretch * itemsize * inputs < 2 * _KIB else 4
+
+    def ahead(rows: int, distance: int) -> int:
+        if rows == 1 and (stretch == stride or stretch * itemsize >= 32 * _KIB):
+            return distance // itemsize
+        return max(rows, divide_up(distance // itemsize, stretch)) * stride
+
+    # While it writes one group, a core can load the next. Halves leave time for that as they sum.
+    overlap = sums and slabs == 1 and streamed and itemsize > 2
+    return Plan(
+        variant=FLOATS.index(layout.dtype) | PLANAR * planar,
+        outer=outer,
+        channels=channels,
+        inner=inner,
+        fold=fold,
+        group=group,
+        groups=divide_up(channels, group),
+        rows=rows,
+        length=length,
+        slabs=slabs,
+        depth=depth,
+        sum_ahead=ahead(depth, 4 * _KIB),
+        write_ahead=stretch if overlap else ahead(1, (4 if streamed else 2) * _KIB),
+        shared=shared,
+        streamed=streamed,
+    )
+
+
+def _cut_planes(outer: int, channels: int, plane: int, tiles: int, sums: bool) -> tuple[int, int]:
+    """(group, slabs) for planes of `plane` bytes. With nothing to sum, whole rows are quicker."""
+    most_groups = channels // divide_up(_STRETCH, plane)
+    if most_groups >= min(2 * tiles, 16) and (sums or outer < 4 * tiles):
+        cached = outer * channels * plane // (2 * _CACHED) * 2 if sums else 0
+        return min(WIDTH, _even_part(channels, min(max(tiles, cached), most_groups), 1)), 1
+    groups = max(1, divide_up(channels, WIDTH))
+    return _even_part(channels, groups, 1), divide_up(tiles, groups)
+
+
+def _cut_columns(
+    outer: int, channels: int, inner: int, itemsize: int, tiles: int, width: int
+) -> tuple[int, int]:
+    """(group, slabs) for tiles of at most `width` columns."""
+    groups = max(1, divide_up(channels, width // inner // LANES * LANES))
+    # Each slab pays for its own sums and terms, which a few rows would not repay.
+    most_slabs = outer * inner // 256 * 2
+    if not most_slabs:
+        groups = max(groups, min(tiles, channels * inner * itemsize // 512))
+    slabs = min(divide_up(tiles, groups), most_slabs)
+    return _even_part(channels, groups, LANES), max(1, slabs + slabs % 2 * (slabs > 1))
+
+
+def _fold(rows: int, width: int) -> int:
+    """The fold that takes least time, counted in vectors."""
+
+    def cost(fold: int) -> float:
+        columns = fold * width
+        row = divide_up(columns, LANES) + 1 if columns >= LANES else 10
+        return rows / fold * row + (32 + 0.75 * columns if fold > 1 else 0)
+
+    return min(range(1, max(1, min(rows, WIDTH // 4 // width)) + 1), key=cost)
+
+
+def _even_part(total: int, parts: int, multiple: int) -> int:
+    """The least positive multiple of `multiple` that cuts `total` into at most `parts`."""
+    return max(1, math.ceil(total / (parts * multiple))) * multiple
