@@ -36,7 +36,7 @@ class UnaryClient(bnserve.Client):
         self._channel.close()
         super().close()
 
-    def _submit(self, call):
+    def _submit(self, call, deadline=0):
         for tensor in tensors_in(call.message):
             if tensor.HasField("attachment"):
                 array, spec = call.inputs[tensor.attachment]

@@ -1,6 +1,7 @@
 """A layer's settings, and the values that each framework gives them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
@@ -91,10 +92,18 @@ def chosen(**given: Any) -> Choices:
         elif name == "decay":
             choices[name] = checks.number(name, value, at_most=1)
         elif name == "unbiased":
-            choices[name] = bool(value)
+            choices[name] = flag(name, value)
+        elif name == "momentum":
+            raise invalid(name, "decay in its place, the weight kept on the old value", value)
         else:
             raise invalid("settings", f"one of {', '.join(Overrides.__annotations__)}", repr(name))
     return choices
+
+
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise invalid(name, "True or False", repr(value))
+    return bool(value)
 
 
 def possible_axes(axes: Axes) -> tuple[int, ...]:
@@ -126,8 +135,15 @@ def differences(settings: Settings, choices: Choices) -> list[str]:
     return [
         f"{name} is {getattr(settings, name)!r}, not {value!r}"
         for name, value in choices.items()
-        if getattr(settings, name) != value
+        if not _same(getattr(settings, name), value)
     ]
+
+
+def _same(one: object, other: object) -> bool:
+    """An ε that has been through float32, or a decay written 1 − 0.9, is the same setting."""
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-7)
+    return one == other
 
 
 def _one_of(name: str, value: object, allowed: tuple[str, ...]) -> str:

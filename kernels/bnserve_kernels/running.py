@@ -59,15 +59,17 @@ def assign(state: State, settings: Settings, fields: Fields) -> State:
         changes["count"] = checks.count("count", fields["count"], settings.channels)
     if "batches" in fields:
         changes["batches"] = checks.count("batches", fields["batches"], ())
-    if "mean" in fields or "variance" in fields:
-        weight = {"pooled": "count", "cumulative": "batches"}.get(settings.averaging)
-        if weight and weight not in fields:
-            expected = (
-                f"a value with mean or variance, as {settings.averaging} averaging weighs by it"
-            )
-            raise invalid(weight, expected, None)
+    has_statistics = "mean" in fields or "variance" in fields
+    if has_statistics:
         changes.setdefault("primed", True)
-    return dataclasses.replace(state, **changes)
+    new = dataclasses.replace(state, **changes)
+    if weight := {"pooled": "count", "cumulative": "batches"}.get(settings.averaging):
+        why = f"as {settings.averaging} averaging weighs them by it"
+        if has_statistics and weight not in fields:
+            raise invalid(weight, f"a value with mean or variance, {why}", None)
+        if not new.primed and weight in fields and np.any(changes[weight]):
+            raise invalid(weight, f"a mean and variance with it, {why}", "neither")
+    return new
 
 
 def update(state: State, settings: Settings, batch: Moments, batches: int = 1) -> State | Skip:
@@ -101,7 +103,11 @@ def is_degenerate(settings: Settings, batch: Moments) -> bool:
 
 def _blend(state: State, settings: Settings, batch: Moments) -> tuple[Vector, Vector]:
     cumulative = settings.averaging == "cumulative"
-    share = 1 / (state.batches + 1) if cumulative else 1 - settings.decay
+    share: float | Vector = 1 / (state.batches + 1) if cumulative else 1 - settings.decay
+    if cumulative and not isinstance(state.count, int):
+        # A channel that masks have kept empty still holds its start values, which are no data.
+        unseen = (state.count == 0) & (state.mean == 0) & (state.variance == 1)
+        share = np.where(unseen, 1.0, share)
     correction = _bessel(batch.count) if settings.unbiased else 1.0
     return (
         state.mean * (1 - share) + batch.mean * share,

@@ -1,6 +1,6 @@
 """Backward, from a Forward's result or from its parts."""
 
-from bnserve.calls.requests import put_axes, put_tensors
+from bnserve.calls.requests import put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle
 from bnserve.results import Result, Saved
 from bnserve.sync import Sync
@@ -41,7 +41,7 @@ def backward(
         request.training = saved.training
         if sync and isinstance(self, SessionHandle):
             self.refer(request.session)
-            sync.put(call, request.sync, self.connection.timeout)
+            put_sync(call, request.sync, sync, self.connection)
         if kept:
             request.kept = kept
         else:
@@ -86,6 +86,8 @@ def gradients(
     request.training, request.recenter = bool(training), bool(recenter)
     _put_formula(request, axes, epsilon, epsilon_outside)
     put_tensors(call, request, x=x, mean=mean, variance=variance, scale=scale, mask=mask)
+    if not isinstance(sums, GradientSums | None):
+        raise invalid("sums", "a bnserve.GradientSums", type(sums).__name__)
     if sums is not None:
         values.put_sums(call, request.sums, sums)
     return _backward(call, tensors.spec_of(x), x, as_array("dy", dy), out)

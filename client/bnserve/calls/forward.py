@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal, TypedDict, Unpack
 
-from bnserve.calls.requests import insisting, put_axes, put_tensors
+from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
@@ -13,6 +13,7 @@ from bnserve.transport.connection import Connection
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
+from bnserve_kernels.conventions import flag
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors, values
@@ -69,8 +70,8 @@ def session_forward(
     elif axes is None and (known := self.known) and known[0] == (*x.shape[1:], x.ndim):
         request.known_version = known[1]
     if sync is not None:
-        sync.put(call, request.sync, self.connection.timeout)
-    keep = training if keep is None else keep
+        put_sync(call, request.sync, sync, self.connection)
+    keep = bool(training) if keep is None else keep
     answer, saved = yield from _forward(
         self.connection, call, x, scale, bias, axes, mask, keep, out
     )
@@ -109,7 +110,7 @@ def streamed_forward(
     """Batch `index` of a stream, whose source may reuse its buffer as soon as this is under way."""
     options = batch_options(index, options)
     x, keep = as_array("x", x), options.get("keep")
-    is_kept = (options.get("training", False) if keep is None else keep) is True
+    is_kept = keep != "server" and (options.get("training") if keep is None else keep)
     if x.nbytes > INLINE_BYTES and not is_kept:
         x = self.connection.snapshot(x)
     return session_forward(self, x, **options)
@@ -165,7 +166,7 @@ def _forward(
         put_axes(request.axes, axes)
     own_scale = None if scale is None else as_array("scale", scale).copy()
     own_mask = None if mask is None else as_array("mask", mask).copy("K")
-    sent = connection.snapshot(x) if keep and keep != "server" else x
+    sent = connection.snapshot(x) if keep != "server" and flag("keep", keep) else x
     put_tensors(call, request, scale=own_scale, bias=bias, mask=own_mask)
     call.put(request.x, sent)  # Last, so that the server can start on it as it arrives.
     request.keep = bool(keep)

@@ -17,7 +17,11 @@ def empty(self: ClientHandle, shape: Axes, dtype: DTypeLike = np.float32) -> Pla
     sizes = checks.integers("shape", shape)
     if min(sizes, default=0) < 0:
         raise invalid("shape", "sizes ≥ 0", sizes)
-    spec = Spec(as_array("dtype", np.empty(0, dtype)).dtype, sizes, tuple(range(len(sizes))))
+    try:
+        sample = as_array("dtype", np.empty(0, dtype))
+    except TypeError:
+        raise invalid("dtype", "a NumPy dtype", repr(dtype)) from None
+    spec = Spec(sample.dtype, sizes, tuple(range(len(sizes))))
     call = Call()
     call.message.open.SetInParent()
     yield call

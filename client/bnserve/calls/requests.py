@@ -1,10 +1,12 @@
 """What the calls that carry tensors share."""
 
+from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
+from bnserve.transport.connection import Connection
 from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import possible_axes
-from bnserve_kernels.errors import FailedPrecondition
+from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.errors import INPUT_GONE
@@ -19,6 +21,12 @@ def put_tensors(call: Call, request: object, **fields: TensorLike | None) -> Non
 
 def put_axes(message: pb.Axes, axes: Axes) -> None:
     values.put_axes(message, possible_axes(axes))
+
+
+def put_sync(call: Call, message: pb.Sync, sync: Sync, connection: Connection) -> None:
+    if not isinstance(sync, Sync):
+        raise invalid("sync", "a bnserve.Sync", type(sync).__name__)
+    sync.put(call, message, connection.timeout)
 
 
 def insisting(call: Call) -> Plan[Answer]:

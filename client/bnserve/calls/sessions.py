@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from bnserve.calls.requests import insisting, put_axes, put_tensors
+from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Update, warn_of
 from bnserve.sync import Sync
@@ -10,7 +10,7 @@ from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks, conventions
 from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.conventions import Channels, Convention, Overrides
+from bnserve_kernels.conventions import Channels, Choices, Convention, Overrides, Settings
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Count, Moments
 from bnserve_kernels.running import State
@@ -31,6 +31,7 @@ def open_session(
     request = call.message.create_session
     request.session.model, request.session.layer = text("model", model), text("layer", layer)
     choices = conventions.chosen(channels=channels, convention=convention, **overrides)
+    _check_decay(choices, conventions.CONVENTIONS[choices.get("convention", "onnx")])
     values.put_choices(request.settings, choices)
     request.request_id = client.identify(call, None)
     return (yield call).reply.create_session.session
@@ -89,7 +90,10 @@ def configure(
 ) -> Plan[int]:
     """Change settings, for every client. Returns the new version."""
     call = Call()
-    values.put_choices(call.message.update_session.settings, conventions.chosen(**overrides))
+    if not (choices := conventions.chosen(**overrides)):
+        raise invalid("configure", "at least one setting", "nothing")
+    _check_decay(choices, self.settings)
+    values.put_choices(call.message.update_session.settings, choices)
     return _update(self, call, request_id)
 
 
@@ -159,8 +163,16 @@ def observation(
     else:
         call.put(request.x, as_array("x", x))
     if sync is not None:
-        sync.put(call, request.sync, session.connection.timeout)
+        put_sync(call, request.sync, sync, session.connection)
     return call
+
+
+def _check_decay(choices: Choices, base: Settings) -> None:
+    averaging = choices.get("averaging", base.averaging)
+    if "decay" in choices and averaging != "exponential":
+        raise invalid(
+            "decay", "averaging='exponential' with it, which alone uses it", repr(averaging)
+        )
 
 
 def _update(session: SessionHandle, call: Call, request_id: str | None) -> Plan[int]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -55,7 +56,7 @@ def pipeline(connection: Connection, plans: Iterator[Plan[T]]) -> Iterator[T]:
                 with stop:
                     if is_stopped:
                         return
-                    started.put((plan, _Sent(connection, call := next(plan))))
+                    started.put((plan, _Sent(connection, call := next(plan), waiting=False)))
                 ahead += places(call)
                 while ahead >= WINDOW:
                     ahead -= freed.get()
@@ -90,17 +91,28 @@ def pipeline(connection: Connection, plans: Iterator[Plan[T]]) -> Iterator[T]:
 
 
 class _Sent:
-    __slots__ = ("_connection", "_done", "call")
+    __slots__ = ("_connection", "_deadline", "_done", "call")
 
-    def __init__(self, connection: Connection, call: Call) -> None:
+    def __init__(self, connection: Connection, call: Call, waiting: bool = True) -> None:
+        """A caller that is not `waiting` goes on at once, and its time counts from `wait`."""
         self._connection, self.call, self._done = connection, call, threading.Lock()
+        self._deadline = time.monotonic() + connection.timeout + call.patience if waiting else 0.0
         self._done.acquire()
         call.notify = self._done.release
-        connection.submit(call)
+        try:
+            connection.submit(call, self._deadline)
+        except BaseException:
+            connection.abandon(call)
+            raise
 
     def wait(self) -> bool:
         """Give the call its outcome, and say whether that came in time."""
-        if self._done.acquire(True, self._connection.timeout + self.call.patience):
+        if self._done.acquire(False):
+            return True
+        patience = self._connection.timeout + self.call.patience
+        if self._done.acquire(
+            True, max(self._deadline - time.monotonic(), 0) if self._deadline else patience
+        ):
             return True
         self.call.outcome = self._connection.time_out(self.call)
         return False

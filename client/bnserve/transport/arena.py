@@ -51,9 +51,13 @@ class Arena:
         offset = _address(array) - self._start
         return offset if 0 <= offset < len(self._memory) else None
 
+    @property
+    def is_due_a_trim(self) -> bool:
+        return bool(self._touched) and time.monotonic() > self._next_trim
+
     def trim(self) -> int | None:
         """Now and then, free the pages above all recent use, and return the new top."""
-        if time.monotonic() < self._next_trim:
+        if not self.is_due_a_trim:
             return None
         with self._lock:
             self._next_trim = time.monotonic() + buffers.IDLE_SECONDS

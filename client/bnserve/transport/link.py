@@ -1,82 +1,86 @@
-"""One open Stream: gRPC's thread writes the calls, and the connection's reads the replies."""
+"""One open Stream: calls out as frames, and frames in as answers."""
 
 import contextlib
-import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import grpc
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 from bnserve.transport.arena import Arena
 from bnserve.transport.call import Answer, Call
-from bnserve.transport.endpoint import Endpoint
 from bnserve.transport.flight import Flight
-from bnserve_kernels.errors import Error, FailedPrecondition, Unavailable
+from bnserve.transport.grpc_stream import GrpcStream
+from bnserve.transport.pipes import Pipes
+from bnserve_kernels.errors import Error
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors, frames, shared_memory
 from bnserve_protos.wire.buffers import BufferPool
-from bnserve_protos.wire.channel import STREAM_METHOD
 
-_TIDY_SECONDS = 0.5
-_MOST_RELEASES = 10_000
+OPENING = 0
+"""The id of the call that opens a link."""
+
+_FRAME_BYTES = 60 << 10
+"""Of small calls: enough to spread a frame's cost, and few enough to keep both ends busy."""
+_MOST_RELEASES = 2000
 
 
 class Link:
+    """It has no thread of its own. One thread at a time runs `pump`."""
+
     def __init__(
         self,
-        endpoint: Endpoint,
+        stream: GrpcStream,
         shared: bool,
         awaited: Mapping[int, Call],
         released: deque[bytes],
         pool: BufferPool,
     ) -> None:
         """Calls that have left `awaited` are not sent further. `released` lists kept inputs."""
+        self.carrier: GrpcStream | Pipes = stream
+        self.outbox: deque[int] = deque()
         self.arena: Arena | None = None
-        self.opened_at = time.monotonic()
-        self._awaited, self._released, self._pool = awaited, released, pool
-        self._outbox = queue.SimpleQueue[int | None]()
+        self.created_at = time.monotonic()
+        self.retention: float | None = None
+        """Known once the server has answered the opening call."""
+        self.pumper: int | None = None
+        self._stream, self._awaited, self._released, self._pool = stream, awaited, released, pool
         self._flights: dict[int, Flight] = {}
-        metadata = endpoint.metadata()
-        self._channel = endpoint.channel()
-        stream: Any = self._channel.stream_stream(STREAM_METHOD, None, None)
-        self._responses = stream(self._frames(shared), metadata=metadata)
+        self._frames = self._make_frames()
+        opening = pb.Call(id=OPENING, open=pb.OpenRequest(shared_memory=shared))
+        stream.post(frames.item(opening.SerializeToString()))
 
-    def send(self, id: int) -> None:
-        self._outbox.put(id)
+    @property
+    def has_chores(self) -> bool:
+        return bool(self._released) or bool(self.arena and self.arena.is_due_a_trim)
 
-    def close(self) -> None:
+    def pump(
+        self, busy: Callable[[], object], settle: Callable[[int, Answer | Error], None]
+    ) -> None:
+        """Move frames while `busy`. Raises why the stream has ended, if it has."""
+        while True:
+            carrier = self.carrier
+            while carrier.can_post and (frame := next(self._frames)):
+                carrier.post(frame)
+                del frame
+            if not busy():
+                return
+            if (data := carrier.wait()) is not None:
+                self._on_frame(data, settle)
+                del data
+                if not busy():
+                    return
+
+    def cancel(self) -> None:
         if self.arena:
             self.arena.close()
-        self._responses.cancel()
+        self.carrier.cancel()
 
-    def read(
-        self, on_open: Callable[[float], None], on_reply: Callable[[int, Answer | Error], None]
-    ) -> Error:
-        """Read until the stream ends, and return why it did."""
-        try:
-            for data in self._responses:
-                self._on_frame(data, on_open, on_reply)
-                del data
-            return Unavailable("the server ended the stream")
-        except grpc.RpcError as failure:
-            if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
-                return FailedPrecondition("what answers at this address is not a bnserve server")
-            return errors.from_rpc(failure)
-        finally:
-            self.close()
-            self._outbox.put(None)
-            self._channel.close()
-            self._flights.clear()
-            self.arena = None
+    def dispose(self) -> None:
+        self.carrier.dispose()
+        self._frames.close()
+        self._flights.clear()
+        self.arena = None
 
-    def _on_frame(
-        self,
-        data: bytes,
-        on_open: Callable[[float], None],
-        on_reply: Callable[[int, Answer | Error], None],
-    ) -> None:
+    def _on_frame(self, data: bytes, settle: Callable[[int, Answer | Error], None]) -> None:
         frame, chunk = frames.unpack(pb.StreamResponse, data)
         if chunk and (call := self._awaited.get(frame.chunk_id)):
             if frame.chunk_id not in self._flights:
@@ -86,57 +90,52 @@ class Link:
             id = reply.id
             flight = self._flights.pop(id, None)
             if reply.HasField("failure"):
-                on_reply(id, errors.from_failure(reply.failure))
+                settle(id, errors.from_failure(reply.failure))
             elif id in self._awaited:
-                on_reply(id, Answer(reply, flight.attachments() if flight else ()))
-            elif id == 0:
-                self._attach(reply.open)
-                on_open(reply.open.retention)
+                settle(id, Answer(reply, flight.attachments() if flight else ()))
+            elif id == OPENING:
+                self._open(reply.open)
 
-    def _attach(self, offer: pb.OpenResponse) -> None:
+    def _open(self, offer: pb.OpenResponse) -> None:
+        while not self._stream.can_post:
+            self._stream.wait()
         if offer.HasField("shared_memory"):
             # Another user, container or host: the socket will do.
             with contextlib.suppress(OSError):
-                self.arena = Arena(shared_memory.attach(offer.shared_memory))
+                memory, incoming, outgoing = shared_memory.attach(offer.shared_memory)
+                self.carrier = Pipes(self._stream, incoming, outgoing)
+                self.arena = Arena(memory)
+                self._stream.post(pb.StreamRequest(use_pipes=True).SerializeToString())
+        self.retention = offer.retention
 
-    def _frames(self, shared: bool) -> Iterator[bytes]:
-        opening = pb.Call(open=pb.OpenRequest(shared_memory=shared))
-        yield frames.item(opening.SerializeToString())
-        parts: list[bytes] = []
-        nbytes = 0
+    def _make_frames(self) -> Generator[bytes, None, None]:
+        """A frame takes every call that is ready, and waits for none. Empty if there is nothing."""
+        outbox = self.outbox
         while True:
-            # A frame takes every call that is ready, and waits for none.
-            if parts and (self._outbox.empty() or nbytes > frames.CHUNK_BYTES):
-                yield frames.pack(parts + self._housekeeping())
-                parts, nbytes = [], 0
-            try:
-                id = self._outbox.get(timeout=_TIDY_SECONDS)
-            except queue.Empty:
-                self._pool.trim()
-                parts = self._housekeeping()
-                continue
-            if id is None:
-                return
-            if (call := self._awaited.get(id)) is None:
-                continue
-            if call.inputs or call.output:
-                yield from self._large(id, call, parts)
-                parts, nbytes = [], 0
-            else:
-                parts.append(frames.item(call.body))
-                nbytes += len(call.body)
-            del call
+            parts: list[bytes] = []
+            nbytes = 0
+            while outbox and nbytes < _FRAME_BYTES:
+                call = self._awaited.get(outbox.popleft())
+                if call and (call.inputs or call.output):
+                    yield from self._large(call, parts)
+                    parts, nbytes = [], 0
+                elif call:
+                    parts.append(frames.item(call.body))
+                    nbytes += len(call.body)
+                del call
+            yield frames.pack(parts + self._chores() if self.has_chores else parts)
 
-    def _large(self, id: int, call: Call, earlier: list[bytes]) -> Iterator[bytes]:
+    def _large(self, call: Call, earlier: list[bytes]) -> Iterator[bytes]:
         """Once the caller has given up, its arrays may change, and no more of them is sent."""
+        id = call.id
         if earlier:
             yield frames.pack(earlier)
         self._flights[id] = flight = Flight(call, self._pool)
         places, chunked = flight.depart(self.arena)
         if id not in self._awaited:
-            self._flights.pop(id, None)
+            del self._flights[id]
             return
-        parts = [frames.item(call.body + places.SerializeToString()), *self._housekeeping()]
+        parts = [frames.item(call.body + places.SerializeToString()), *self._chores()]
         for raw in chunked:
             for chunk in frames.chunks(raw):
                 data = frames.pack(parts, chunk)
@@ -147,13 +146,11 @@ class Link:
         if parts:
             yield frames.pack(parts)
 
-    def _housekeeping(self) -> list[bytes]:
-        arena, released = self.arena, self._released
-        top = arena.trim() if arena else None
-        if top is None and not released:
+    def _chores(self) -> list[bytes]:
+        if not self.has_chores:
             return []
-        frame = pb.StreamRequest(shared_bytes=top)
+        frame = pb.StreamRequest(shared_bytes=self.arena.trim() if self.arena else None)
         with contextlib.suppress(IndexError):
-            for _ in range(_MOST_RELEASES):
-                frame.release.append(released.popleft())
+            for _ in range(min(len(self._released), _MOST_RELEASES)):
+                frame.release.append(self._released.popleft())
         return [frame.SerializeToString()]

@@ -30,12 +30,17 @@ class StreamRequest(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     SHARED_BYTES_FIELD_NUMBER: _builtins.int
+    USE_PIPES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes, about 1 MiB, of the attachments of the latest call, which may be in this frame.
     A chunk never spans two attachments, and no call may start until all have arrived.
     """
     shared_bytes: _builtins.int
     """Says that the client has freed its shared memory from this offset on."""
+    use_pipes: _builtins.bool
+    """Moves all later frames, both ways, to the pipes that came with the shared memory. The stream
+    itself stays open, and carries the final status.
+    """
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]:
         """New calls. Only the last may have attachments that come in chunks."""
@@ -51,10 +56,11 @@ class StreamRequest(_message.Message):
         calls: _abc.Iterable[Global___Call] | None = ...,
         release: _abc.Iterable[_builtins.bytes] | None = ...,
         shared_bytes: _builtins.int | None = ...,
+        use_pipes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes", "shared_bytes", b"shared_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_pipes", b"use_pipes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__shared_bytes: _TypeAlias = _typing.Literal["shared_bytes"]  # noqa: Y015
     _WhichOneofArgType__shared_bytes: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes"]  # noqa: Y015
@@ -490,6 +496,8 @@ class SharedMemory(_message.Message):
     FD_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    RESPONSES_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """The server's process."""
     fd: _builtins.int
@@ -498,6 +506,16 @@ class SharedMemory(_message.Message):
     """Random."""
     size: _builtins.int
     """In bytes."""
+    @_builtins.property
+    def requests(self) -> Global___Pipe:
+        """For frames to the server, each after its length in four little-endian bytes. Using the pipes is
+        optional, and halves the time of a small call.
+        """
+
+    @_builtins.property
+    def responses(self) -> Global___Pipe:
+        """For frames from the server, likewise."""
+
     def __init__(
         self,
         *,
@@ -505,11 +523,39 @@ class SharedMemory(_message.Message):
         fd: _builtins.int = ...,
         name: _builtins.str = ...,
         size: _builtins.int = ...,
+        requests: Global___Pipe | None = ...,
+        responses: Global___Pipe | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "responses", b"responses"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "name", b"name", "pid", b"pid", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "name", b"name", "pid", b"pid", "requests", b"requests", "responses", b"responses", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
+
+@_typing.final
+class Pipe(_message.Message):
+    """A pipe of the server's process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FD_FIELD_NUMBER: _builtins.int
+    INODE_FIELD_NUMBER: _builtins.int
+    fd: _builtins.int
+    """Open /proc/PID/fd/FD, but only if that link shows `inode`."""
+    inode: _builtins.int
+    """Tells this pipe from whatever takes its descriptor later."""
+    def __init__(
+        self,
+        *,
+        fd: _builtins.int = ...,
+        inode: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "inode", b"inode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pipe: _TypeAlias = Pipe  # noqa: Y015

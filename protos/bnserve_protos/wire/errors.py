@@ -53,10 +53,17 @@ def to_status(error: Error) -> Any:
     return rpc_status.to_status(status)
 
 
-def from_rpc(call: Any) -> Error:
-    """The error of an RPC that has failed."""
+def from_status(code: int, message: str, trailers: Any) -> Error:
+    """The error of an RPC that ended with a status other than OK."""
     info = error_details_pb2.ErrorInfo()
-    status = rpc_status.from_call(call)
-    for detail in status.details if status else ():
+    status = status_pb2.Status.FromString(
+        dict(tuple(trailers or ())).get("grpc-status-details-bin", b"")
+    )
+    for detail in status.details:
         detail.Unpack(info)
-    return _KINDS.get(call.code().value[0], Error)(call.details() or call.code().name, info.reason)
+    return _KINDS.get(code, Error)(message or f"gRPC status {code}", info.reason)
+
+
+def from_rpc(failure: Any) -> Error:
+    """The error for a generated stub's RpcError."""
+    return from_status(failure.code().value[0], failure.details(), failure.trailing_metadata())

@@ -46,7 +46,9 @@ def require_primed(session: Record, state: State) -> None:
 
 
 def put_count(writer: Writer, message: pb.Count, count: Count) -> None:
-    if isinstance(count, int):
+    if isinstance(
+        count := checks.count("count", count, () if type(count) is int else np.shape(count)), int
+    ):
         message.each = count
     else:
         writer.put(message.per_channel, count)
@@ -143,7 +145,7 @@ def put_fields(writer: Writer, message: pb.State, fields: Fields) -> None:
         if name in VECTORS:
             writer.put(getattr(message, name), as_array(name, value))
         elif name == "count":
-            put_count(writer, message.count, checks.count(name, value, np.shape(value)))
+            put_count(writer, message.count, value)
         elif name == "primed":
             message.primed = bool(value)
         else:

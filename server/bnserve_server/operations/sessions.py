@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from bnserve_kernels import conventions, running
-from bnserve_kernels.errors import Conflict
+from bnserve_kernels.errors import Conflict, FailedPrecondition
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
@@ -72,10 +74,17 @@ async def update_session(
         )
         settings = conventions.change(old.settings, choices)
         state = running.reset(old.state) if request.reset else old.state
+        state = running.assign(state, settings, fields)
+        starts_pooling = settings.averaging == "pooled" != old.settings.averaging
+        if starts_pooling and state.primed and not np.any(state.count):
+            raise FailedPrecondition(
+                "pooled averaging would drop the session's statistics, whose count is 0: "
+                "set their count, or reset them"
+            )
         new = transaction.successor(
             old,
             settings=settings,
-            state=running.assign(state, settings, fields),
+            state=state,
             frozen=request.frozen if request.HasField("frozen") else old.frozen,
         )
         transaction.put({(model, LIVE, layer): new})

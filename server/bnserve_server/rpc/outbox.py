@@ -3,48 +3,47 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from bnserve_kernels.errors import DeadlineExceeded
 from bnserve_protos.wire import frames
-from bnserve_server.core import Core
-from bnserve_server.rpc.door import Context
-from bnserve_server.series import Labels
+from bnserve_server.rpc.carrier import Carrier
+from bnserve_server.rpc.watchdog import Watchdog
 
+Gone = Callable[[bool], None]
+"""Told whether a reply was sent, or dropped with the stream."""
 
-class Piece(NamedTuple):
-    part: bytes
-    """A serialized part of a StreamResponse."""
-    chunk: memoryview | None
-    on_gone: Callable[[bool], None] | None
-    """Told whether the piece was sent, or dropped with the stream."""
+_FRAME_BYTES = 60 << 10
 
 
 class Outbox:
-    def __init__(
-        self, core: Core, context: Context, labels: Labels, on_sent: Callable[[], None]
-    ) -> None:
+    def __init__(self, carrier: Carrier, watchdog: Watchdog) -> None:
         self.unsent_bytes = 0
-        self._core = core
-        self._context = context
-        self._labels = labels
-        self._on_sent = on_sent
-        self._pieces: deque[Piece] = deque()
-        self._filled = asyncio.Event()
+        self._carrier = carrier
+        self._watchdog = watchdog
+        self._pieces: deque[tuple[bytes, memoryview | None, Gone | None]] = deque()
+        self._filled, self._sent = asyncio.Event(), asyncio.Event()
 
-    def add(self, piece: Piece) -> None:
-        self._pieces.append(piece)
-        self.unsent_bytes += _size(piece)
+    def add_chunk(self, head: bytes, chunk: memoryview) -> None:
+        self._pieces.append((head, chunk, None))
+        self.unsent_bytes += len(head) + len(chunk)
         self._filled.set()
 
+    def add_reply(self, reply: bytes, gone: Gone) -> None:
+        self._pieces.append((part := frames.item(reply), None, gone))
+        self.unsent_bytes += len(part)
+        self._filled.set()
+
+    async def next_frame_sent(self) -> None:
+        self._sent.clear()
+        await self._sent.wait()
+
     async def write(self) -> None:
-        """Write until cancelled, or until the client stops reading."""
+        """Write until cancelled."""
         while True:
             await self._filled.wait()
             self._filled.clear()
             while self._pieces:
                 await self._write_frame()
-                self._on_sent()
+                self._sent.set()
 
     def drop(self) -> None:
         self._settle(len(self._pieces), sent=False)
@@ -52,31 +51,18 @@ class Outbox:
     async def _write_frame(self) -> None:
         parts: list[bytes] = []
         nbytes = 0
-        for piece in self._pieces:
-            if parts and (piece.chunk is not None or nbytes > frames.CHUNK_BYTES):
+        for part, chunk, _ in self._pieces:
+            if parts and (chunk is not None or nbytes > _FRAME_BYTES):
                 break
-            parts.append(piece.part)
-            nbytes += len(piece.part)
-        data = frames.pack(parts, self._pieces[0].chunk)
-        patience, metrics = self._core.config.stall_seconds, self._core.metrics
-        try:
-            async with asyncio.timeout(patience):
-                await self._context.write(data)
-        except TimeoutError:
-            raise DeadlineExceeded(
-                f"the client read nothing for {patience:g} s", "STALLED"
-            ) from None
-        metrics.sent[self._labels] += 1
-        metrics.bytes["stream", "sent"] += len(data)
+            parts.append(part)
+            nbytes += len(part)
+        with self._watchdog:
+            await self._carrier.write(frames.pack(parts, self._pieces[0][1]))
         self._settle(len(parts), sent=True)
 
     def _settle(self, count: int, sent: bool) -> None:
         for _ in range(count):
-            piece = self._pieces.popleft()
-            self.unsent_bytes -= _size(piece)
-            if piece.on_gone:
-                piece.on_gone(sent)
-
-
-def _size(piece: Piece) -> int:
-    return len(piece.part) + (0 if piece.chunk is None else len(piece.chunk))
+            part, chunk, gone = self._pieces.popleft()
+            self.unsent_bytes -= len(part) + (len(chunk) if chunk else 0)
+            if gone:
+                gone(sent)

@@ -9,7 +9,7 @@ from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import Error, ResourceExhausted, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
-from bnserve_protos.wire.shared_memory import Segment
+from bnserve_protos.wire.shared_memory import Ends, Segment
 from bnserve_server.core import Core
 
 _LARGEST = 16 << 30
@@ -22,6 +22,7 @@ class Shared:
         self._end = end
         self._segment: Segment | None = None
         self._top = 0
+        self._is_evicted = False
 
     def open(self, response: pb.OpenResponse) -> None:
         """Offer shared memory if it can be had. If not, the client just stays on the socket."""
@@ -29,14 +30,19 @@ class Shared:
             self._segment = self._segment or Segment(min(self._core.budget.total, _LARGEST))
             response.shared_memory.CopyFrom(self._segment.offer)
 
+    def ends(self) -> Ends:
+        if self._segment is None:
+            raise invalid("use_pipes", "a stream that was offered shared memory", "another")
+        return self._segment.ends
+
     def view(self, name: str, place: pb.Attachment) -> Array:
-        size = len(self._segment.memory) if self._segment else 0
+        size = self._segment.offer.size if self._segment else 0
         start, end = place.shared_offset, place.shared_offset + place.size
         if self._segment is None or end > size:
             expected = f"a place within the stream's {size} bytes of shared memory"
             raise invalid(name, expected, f"bytes {start} to {end}")
         self._count(max(self._top, end))
-        return np.frombuffer(self._segment.memory[start:end], np.uint8)
+        return np.frombuffer(self._segment.ends.memory, np.uint8, place.size, start)
 
     def shrink(self, top: int) -> None:
         """The client frees the pages itself, and is believed only as far as they are gone."""
@@ -55,12 +61,12 @@ class Shared:
             self._core.budget.hold(self, top, self._evict)
         else:
             self._core.budget.drop(self)
-        if self._segment is None:
+        if self._is_evicted:
             raise _full()
 
     def _evict(self) -> None:
         self._core.metrics.evictions["shared_memory",] += 1
-        self.close()
+        self._is_evicted = True
         self._end(_full())
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import invalid
@@ -15,13 +15,16 @@ from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import RECEIVE
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.outbox import Outbox, Piece
+from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.shared import Shared
+
+if TYPE_CHECKING:
+    from bnserve_server.rpc.reply import Reply
 
 _BYTES_AN_ATTACHMENT = 512
 
 
-class Channels(NamedTuple):
+class Lent(NamedTuple):
     """What a stream lends to its calls."""
 
     core: Core
@@ -29,6 +32,7 @@ class Channels(NamedTuple):
     outbox: Outbox
     shared: Shared
     kept: set[bytes]
+    owed: set["Reply"]
 
 
 class StreamCall(Exchange):
@@ -36,7 +40,7 @@ class StreamCall(Exchange):
 
     writer: "_Sender"
 
-    def __init__(self, stream: Channels, message: pb.Call, is_last: bool, writable: bool) -> None:
+    def __init__(self, stream: Lent, message: pb.Call, is_last: bool, writable: bool) -> None:
         core = stream.core
         Exchange.__init__(self, core.budget, core.metrics, writable, core.config.stall_seconds)
         self.owner = stream.kept
@@ -192,7 +196,7 @@ class _Sender(StreamWriter):
             nonlocal sent
             for chunk in frames.chunks(raw[sent:end]):
                 head = pb.StreamResponse(chunk_id=self._id, attachment_size=0 if sent else len(raw))
-                self._outbox.add(Piece(head.SerializeToString(), chunk, None))
+                self._outbox.add_chunk(head.SerializeToString(), chunk)
                 sent += len(chunk)
 
         self.count += 1
