@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from bnserve import aio
-from bnserve.blocking import Client, Model, Session, connect
+from bnserve.blocking import Client, Local, Model, Session, connect
 from bnserve.results import Loaded, ModelSummary, Result, SessionSummary, Update, UpdateWarning
 from bnserve.sync import Sync
 from bnserve.transport.endpoint import TLS
@@ -35,6 +35,7 @@ __all__ = [
     "Gradients",
     "InvalidArgument",
     "Loaded",
+    "Local",
     "Model",
     "ModelSummary",
     "Moments",

@@ -6,14 +6,16 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from typing import Self, Unpack
 
 from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
-from bnserve.calls.forward import StreamOptions
+from bnserve.calls.forward import StreamOptions, batch_options
 from bnserve.drivers.tasks import awaitable, pipeline, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
+from bnserve.local import tensors, upkeep
+from bnserve.local.handle import LocalHandle
 from bnserve.results import Result
 from bnserve_kernels.arrays import TensorLike
 from bnserve_kernels.conventions import Channels, Convention, Overrides
 
-__all__ = ["Client", "Model", "Session", "connect"]
+__all__ = ["Client", "Local", "Model", "Session", "connect"]
 
 
 def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions]) -> "Client":
@@ -48,6 +50,47 @@ class Session(SessionHandle):
         source, index = _asynchronous(batches), itertools.count()
         plans = (forward.streamed_forward(self, next(index), x, **options) async for x in source)
         return pipeline(self.connection, plans)
+
+    def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
+        """The same calls with the kernels run here, for the length of an `async with` block.
+
+        Pooled batches are buffered, and the copy is flushed and refreshed every `flush_every`
+        seconds. A `pinned` copy stays as the session is now, and changes nothing.
+        """
+        return Local(self, flush_every, pinned)
+
+
+class Local(LocalHandle):
+    """A session's copy in this process, safe to share between tasks."""
+
+    forward = awaitable(tensors.forward)
+    backward = awaitable(tensors.backward)
+    observe = awaitable(tensors.observe)
+    state = awaitable(upkeep.state)
+    flush = awaitable(upkeep.flush)
+    set = awaitable(upkeep.flushed(sessions.set_state))
+    configure = awaitable(upkeep.flushed(sessions.configure))
+    freeze = awaitable(upkeep.flushed(sessions.freeze))
+    unfreeze = awaitable(upkeep.flushed(sessions.unfreeze))
+    reset = awaitable(upkeep.flushed(sessions.reset))
+    delete = awaitable(upkeep.delete)
+
+    async def stream(
+        self,
+        batches: Iterable[TensorLike] | AsyncIterable[TensorLike],
+        **options: Unpack[StreamOptions],
+    ) -> AsyncIterator[Result]:
+        """`forward` on each batch in turn."""
+        index = itertools.count()
+        async for x in _asynchronous(batches):
+            yield await self.forward(x, **batch_options(next(index), options))
+
+    async def __aenter__(self) -> Self:
+        await run(self.connection, self.opening())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await run(self.connection, self.closing())
 
 
 class Model(ModelHandle):

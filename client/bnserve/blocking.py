@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Self, Unpack
 
 from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
-from bnserve.calls.forward import StreamOptions
+from bnserve.calls.forward import StreamOptions, batch_options
 from bnserve.drivers.threads import blocking, pipeline, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
+from bnserve.local import tensors, upkeep
+from bnserve.local.handle import LocalHandle
 from bnserve.results import Result
 from bnserve_kernels.arrays import TensorLike
 from bnserve_kernels.conventions import Channels, Convention, Overrides
@@ -41,6 +43,44 @@ class Session(SessionHandle):
         """
         plans = (forward.streamed_forward(self, i, x, **options) for i, x in enumerate(batches))
         return pipeline(self.connection, plans)
+
+    def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
+        """The same calls with the kernels run here, for the length of a `with` block.
+
+        Pooled batches are buffered, and the copy is flushed and refreshed every `flush_every`
+        seconds. A `pinned` copy stays as the session is now, and changes nothing.
+        """
+        return Local(self, flush_every, pinned)
+
+
+class Local(LocalHandle):
+    """A session's copy in this process, safe to share between threads."""
+
+    forward = blocking(tensors.forward)
+    backward = blocking(tensors.backward)
+    observe = blocking(tensors.observe)
+    state = blocking(upkeep.state)
+    flush = blocking(upkeep.flush)
+    set = blocking(upkeep.flushed(sessions.set_state))
+    configure = blocking(upkeep.flushed(sessions.configure))
+    freeze = blocking(upkeep.flushed(sessions.freeze))
+    unfreeze = blocking(upkeep.flushed(sessions.unfreeze))
+    reset = blocking(upkeep.flushed(sessions.reset))
+    delete = blocking(upkeep.delete)
+
+    def stream(
+        self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]
+    ) -> Iterator[Result]:
+        """`forward` on each batch in turn."""
+        for index, x in enumerate(batches):
+            yield self.forward(x, **batch_options(index, options))
+
+    def __enter__(self) -> Self:
+        run(self.connection, self.opening())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run(self.connection, self.closing())
 
 
 class Model(ModelHandle):

@@ -1,0 +1,253 @@
+"""Forward, Backward and Observe with the kernels run here, and the server's answers and checks."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+import bnserve_kernels as kernels
+from bnserve.calls.backward import saved_input
+from bnserve.calls.forward import Keep
+from bnserve.local.handle import LocalHandle
+from bnserve.local.parcel import Parcel
+from bnserve.results import Result, Saved, Statistics, Update, warn_of
+from bnserve.sync import Sync
+from bnserve.transport.call import Call, Plan
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import Array, Shape, TensorLike, as_array
+from bnserve_kernels.checks import Axes
+from bnserve_kernels.conventions import Settings
+from bnserve_kernels.errors import invalid
+from bnserve_kernels.layout import Layout, layout_of
+from bnserve_kernels.results import Gradients, GradientSums, Moments
+from bnserve_kernels.running import State
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import spec_of
+
+Reduced = TypeVar("Reduced", Moments, GradientSums)
+
+
+class _Counted(NamedTuple):
+    batch: Moments
+    """Over every rank."""
+    state: State
+    version: int
+    updated: bool
+
+
+def forward(
+    self: LocalHandle,
+    x: TensorLike,
+    *,
+    training: bool = False,
+    update: bool | None = None,
+    scale: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    axes: Axes | None = None,
+    mask: TensorLike | None = None,
+    keep: Keep | None = None,
+    sync: Sync | None = None,
+    request_id: str | None = None,
+    out: Array | None = None,
+) -> Plan[Result]:
+    """As the session's `forward`, from the copy's state. x stays in this process."""
+    x = as_array("x", x)
+    is_plain = scale is bias is axes is mask is sync is request_id is out is None
+    if is_plain and update and not (training or keep) and (result := _sample(self, x)):
+        return result
+    self.require_open()
+    settings, state = self.pool.settings, self.pool.state
+    updates, keep = training if update is None else update, training if keep is None else keep
+    if sync is not None and not (training or updates):
+        raise invalid("sync", "training or update with it", "inference")
+    # Nothing may be refused once the batch has been counted.
+    layout, spec = _layout(settings, x, axes), spec_of(x)
+    shape = layout.channel_shape
+    scale = None if scale is None else checks.vector("scale", scale, shape).copy()
+    bias = None if bias is None else checks.vector("bias", bias, shape)
+    mask = None if mask is None else as_array("mask", mask).copy("K")
+    if out is not None:
+        checks.out(out, x.shape, layout.result_dtype)
+    kept = None
+    if keep and keep != "server":
+        kept = spec.view(np.empty(spec.nbytes, np.uint8))
+        np.copyto(kept, x)
+        x = kept
+
+    def normalize(statistics: Moments | State | None) -> kernels.Normalized:
+        return kernels.forward(
+            x,
+            axes=layout.axes,
+            mean=statistics and statistics.mean,
+            variance=statistics and statistics.variance,
+            scale=state.scale if scale is None else scale,
+            bias=state.bias if bias is None else bias,
+            epsilon=settings.epsilon,
+            epsilon_outside=settings.epsilon_outside,
+            mask=mask,
+            out=out,
+        )
+
+    version, updated = state.version, False
+    if training and sync is None and (out is None or not updates):
+        done = normalize(None)
+        if updates:
+            batch = Moments(done.count, done.mean, done.variance)
+            _, _, version, updated = yield from _count(self, batch, None, request_id)
+    elif updates or sync is not None:
+        # y waits for the acknowledgement, as `out` may be x.
+        shard = kernels.moments(x, axes=layout.axes, mask=mask)
+        counted = yield from _count(self, shard, sync, request_id, update=bool(updates))
+        batch, state, version, updated = counted
+        if not training and x.size:
+            values.require_primed(self.record, state)
+        done = normalize(batch if training else state)
+        done.count = _shaped(batch, shape).count if training else 0
+    else:
+        if not state.primed:
+            yield from self.refreshing()
+            settings, state = self.pool.settings, self.pool.state
+            values.require_primed(self.record, state)
+        done, version = normalize(state), state.version
+
+    scale = state.scale if scale is None else scale
+    formula = layout.axes, settings.epsilon, settings.epsilon_outside
+    used = Statistics(done.mean, done.variance, done.inv_std, scale, done.count, *formula)
+    saved = Saved(used, spec, bool(training), scale, mask, sync, kept)
+    mean, variance = done.mean.copy(), done.variance.copy()
+    return Result(done.y, mean, variance, done.inv_std, done.count, version, updated, saved)
+
+
+def _sample(near: LocalHandle, x: Array) -> Result | None:
+    """`forward(x, update=True)` on one observation, in microseconds. None if x needs more."""
+    with near.lock:
+        if near.refusal or not near.buffers or not (done := near.pool.add_sample(x)):
+            return None
+        state, settings = near.pool.state, near.pool.settings
+    y, inv_std, axes = done
+    mean, variance, scale = state.mean, state.variance, state.scale
+    used = Statistics(
+        mean, variance, inv_std, scale, 0, axes, settings.epsilon, settings.epsilon_outside
+    )
+    saved = Saved(used, spec_of(x), False, scale, None, None, None)
+    return Result(y, mean.copy(), variance.copy(), inv_std, 0, state.version, True, saved)
+
+
+def backward(
+    self: LocalHandle,
+    result: Result,
+    dy: TensorLike,
+    *,
+    x: TensorLike | None = None,
+    sync: Sync | None = None,
+    out: Array | None = None,
+) -> Plan[Gradients]:
+    """As the session's `backward`. Only a synced one needs the server."""
+    saved, x = saved_input(result, x)
+    used, sync = saved.statistics, sync or (saved.sync if saved.training else None)
+    tensors = x, dy, used.mean, used.variance
+    formula: dict[str, Any] = {
+        "axes": used.axes,
+        "epsilon": used.epsilon,
+        "epsilon_outside": used.epsilon_outside,
+        "mask": saved.mask,
+    }
+    if sync is None:
+        return kernels.backward(
+            *tensors, scale=saved.scale, training=saved.training, out=out, **formula
+        )
+    if not saved.training:
+        raise invalid("sync", "the result of a training Forward with it", "one of inference")
+    own, channels = kernels.gradient_sums(*tensors, **formula), self.settings.channels
+    call = _merging(self, sync)
+    values.put_sums(call, call.message.merge.sums, _shaped(own, channels))
+    answer = yield call
+    total = values.take_sums(answer, answer.reply.merge.sums, channels)
+    dx = kernels.backward(*tensors, scale=saved.scale, sums=total, out=out, **formula).dx
+    return Gradients(dx, own.dscale, own.dbias)
+
+
+def observe(
+    self: LocalHandle,
+    x: TensorLike | Moments,
+    *,
+    axes: Axes | None = None,
+    mask: TensorLike | None = None,
+    sync: Sync | None = None,
+    request_id: str | None = None,
+) -> Plan[Update]:
+    """As the session's `observe`. x stays in this process."""
+    self.require_open()
+    settings = self.pool.settings
+    if not isinstance(x, Moments):
+        x = as_array("x", x)
+        batch = kernels.moments(x, axes=_layout(settings, x, axes).axes, mask=mask)
+    elif axes is not None or mask is not None:
+        raise invalid("axes and mask", "neither with Moments", "one")
+    else:
+        batch = Moments(
+            checks.count("count", x.count, settings.channels),
+            checks.vector("mean", x.mean, settings.channels),
+            checks.vector("variance", x.variance, settings.channels),
+        )
+        checks.not_negative("variance", batch.variance)
+    counted = yield from _count(self, batch, sync, request_id)
+    return Update(counted.version, counted.updated)
+
+
+def _count(
+    near: LocalHandle,
+    batch: Moments,
+    sync: Sync | None,
+    request_id: str | None,
+    update: bool = True,
+) -> Plan[_Counted]:
+    """Put `batch` in the buffer if it can wait there, and otherwise send it."""
+    channels = near.settings.channels
+    batch, update = _shaped(batch, channels), update and not near.pinned
+    if not update:
+        if sync is not None:
+            call = _merging(near, sync)
+            values.put_moments(call, call.message.merge.moments, batch)
+            answer = yield call
+            batch = values.take_moments(answer, answer.reply.merge.moments, channels)
+        return _Counted(batch, near.pool.state, near.pool.state.version, False)
+
+    if sync is None and request_id is None and (held := near.hold(batch)):
+        state, skip = held
+        if skip:
+            warn_of(pb.Update(skipped=values.SKIP_CODES[skip]), near.model, near.layer)
+        return _Counted(batch, state, state.version, not skip)
+
+    yield from near.delivering()
+    parcel = Parcel(near.session, batch, request_id, sync=sync)
+    answer = yield from parcel.deliver(return_session=True)
+    response = answer.reply.observe
+    record = values.take_record(answer, response.session)
+    near.accept(record)
+    if sync is not None:
+        batch = values.take_moments(answer, response.moments, channels)
+    return _Counted(batch, record.state, response.update.version, response.update.updated)
+
+
+def _merging(near: LocalHandle, sync: Sync) -> Call:
+    call = Call()
+    near.session.refer(call.message.merge.session)
+    sync.put(call, call.message.merge.sync, near.connection.timeout)
+    return call
+
+
+def _layout(settings: Settings, x: Array, axes: Axes | None) -> Layout:
+    kept = settings.axes_for(x.ndim) if axes is None else checks.integers("axes", axes)
+    layout = layout_of(x.shape, x.strides, x.dtype, kept)
+    settings.require_channels(layout)
+    return layout
+
+
+def _shaped(reduced: Reduced, shape: Shape) -> Reduced:
+    """A session may hold in flat vectors what a batch has on several axes."""
+    count, *vectors = (getattr(reduced, name) for name in reduced.__slots__)
+    if vectors[0].shape == shape:
+        return reduced
+    count = count if isinstance(count, int) else count.reshape(shape)
+    return type(reduced)(count, *(vector.reshape(shape) for vector in vectors))
