@@ -6,7 +6,7 @@ import grpc
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from bnserve_protos.wire.values import Record
+from bnserve_protos.wire.values import SKIP_CODES, Record
 from bnserve_server.config import Config
 from bnserve_server.series import Counter, Gauge, Histogram, Labels
 
@@ -71,13 +71,17 @@ class Metrics(Collector):
         self.drift = Gauge(
             "bnserve_drift_score", "Distance of inference batches from the statistics.", *session
         )
+        self.drift_cost = Counter("bnserve_drift_seconds", "Time spent measuring drift.")
         self.build = Gauge("bnserve_build_info", "Always 1.", "version", "device", "store")
 
         # A series that appears only with its first event hides that event from rate().
-        for counter in (self.resends, self.store_errors, self.replays, self.sync_timeouts):
-            counter[()] = 0
+        for series in vars(self).values():
+            if type(series) is Counter and not series.labels:
+                series[()] = 0
         for kind in ("kept_input", "session", "shared_memory", "waiting_rank"):
             self.evictions[kind,] = 0
+        for transport in ("unary", "stream", "shared_memory"):
+            self.bytes[transport, "received"] = self.bytes[transport, "sent"] = 0
         for histogram, labels in ((self.sync_wait, ()), *((self.phases, p) for p in PHASES)):
             histogram[labels]
 
@@ -92,6 +96,8 @@ class Metrics(Collector):
             if len(self._labelled) >= self._config.max_model_labels:
                 return (OTHER,) * len(labels)
             self._labelled.add(labels)
+            self.updates[labels] = 0
+            self.skipped.update({(*labels, reason): 0 for reason in SKIP_CODES})
         return labels
 
     def collect(self) -> Iterator[Metric]:

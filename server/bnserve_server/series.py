@@ -30,9 +30,12 @@ class Counter(defaultdict[Labels, float]):
 
     def collect(self) -> Metric:
         family = self._family(self.name, self.text, labels=self.labels)
-        for labels, value in dict(self).items():
+        for labels, value in self._now().items():
             family.add_metric(labels, value)
         return family
+
+    def _now(self) -> dict[Labels, float]:
+        return dict(self)
 
 
 class Gauge(Counter):
@@ -42,10 +45,12 @@ class Gauge(Counter):
         super().__init__(name, text, *labels)
         self.sources: dict[Labels, Callable[[], float]] = {}
         """Series that are asked for their value at each scrape."""
+        self.read: Callable[[], dict[Labels, float]] = dict
+        """Asked at each scrape for series that come and go."""
 
-    def collect(self) -> Metric:
-        self.update({labels: source() for labels, source in dict(self.sources).items()})
-        return super().collect()
+    def _now(self) -> dict[Labels, float]:
+        asked = {labels: source() for labels, source in dict(self.sources).items()}
+        return dict(self) | asked | self.read()
 
 
 class Histogram(defaultdict[Labels, list[float]]):
