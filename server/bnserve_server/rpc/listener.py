@@ -11,15 +11,15 @@ from grpc_reflection.v1alpha import reflection
 
 from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
-from bnserve_server.config import Config
 from bnserve_server.core import Core
-from bnserve_server.rpc import stream, tls
+from bnserve_server.rpc import open_inference, stream, tls
 from bnserve_server.rpc.door import Context, Door
 from bnserve_server.rpc.table import BATCH_NORM, METHODS, SESSIONS, reported
 from bnserve_server.rpc.tokens import Guard, Tokens
 from bnserve_server.rpc.unary import Unary
 
 _Health = health_pb2.HealthCheckResponse
+_CONNECTION_AGE_MS = 300_000
 
 
 class Listener:
@@ -31,7 +31,7 @@ class Listener:
         self._door = Door(core, Tokens(config))
         self._health = health.aio.HealthServicer()
         guards = [Guard(self._door.tokens, self._refusal)] if self._door.tokens.required else []
-        self._server = grpc.aio.server(interceptors=guards, options=_options(config))
+        self._server = grpc.aio.server(interceptors=guards, options=_options(core))
         self._add_services()
         self.address = self._bind(tls.credentials(config))
 
@@ -58,7 +58,7 @@ class Listener:
         unary = Unary(self._door)
         services: dict[str, dict[str, Any]] = defaultdict(dict)
         services[BATCH_NORM]["Stream"] = stream.handler(self._door)
-        for method in METHODS.values():
+        for method in (*METHODS.values(), *open_inference.METHODS):
             services[method.service][method.name] = unary.handler(method)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(*service) for service in services.items()]
@@ -104,9 +104,12 @@ class Listener:
         return self._door.handler((kind, service, name), refuse)
 
 
-def _options(config: Config) -> list[tuple[str, int | str]]:
+def _options(core: Core) -> list[tuple[str, int | str]]:
+    config, replicated = core.config, core.store.database.shared
     return [
         *channel.OPTIONS,
+        # A generated client looks for new replicas only when a connection ends. Open calls go on.
+        *[("grpc.max_connection_age_ms", _CONNECTION_AGE_MS)] * replicated,
         ("grpc.so_reuseport", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", channel.KEEPALIVE_MS // 4),
         # Twice the limit, so that a message somewhat over it gets our error and its advice.
