@@ -1,0 +1,117 @@
+"""What is particular to PostgreSQL: its URL, its settings, its locks and its connection."""
+
+import contextlib
+import select
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import bnserve
+from bnserve_server.store import open_database
+from tests.servers import free_port, wait_until
+from tests.store.cluster import query
+
+X = [[9.0], [11.0]]
+
+
+@contextlib.contextmanager
+def commit_cutter(port):
+    """A relay to `port`. Once its event is set, it hangs up in place of confirming an insert."""
+    armed = threading.Event()
+
+    def relay(listener):
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as near, socket.create_connection(target) as far:
+                    inserted = False
+                    while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                        inserted |= source is far and b"INSERT 0" in data and armed.is_set()
+                        if source is far and inserted and b"COMMIT\0" in data:
+                            armed.clear()
+                            break
+                        (near if source is far else far).sendall(data)
+
+    target = "127.0.0.1", port
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, args=(listener,), daemon=True).start()
+        yield listener.getsockname()[1], armed
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_commit_whose_answer_is_lost_counts_once(served, cluster):
+    with commit_cutter(cluster.port) as (port, armed):
+        url = cluster.create().replace(f":{cluster.port}/", f":{port}/")
+        with served(url) as client:
+            bn = client.session("net", channels=1)
+            armed.set()
+            assert bn.observe(X).version == 1
+            assert not armed.is_set()
+            assert bn.state().batches == 1
+
+
+def test_servers_that_start_together_create_the_tables_once(cluster):
+    url = cluster.create()
+    with ThreadPoolExecutor(8) as threads:
+        for database in list(threads.map(open_database, [url] * 8)):
+            database.close()
+    assert query(url, "SELECT COUNT(*) FROM bnserve_store") == [(1,)]
+
+
+def test_a_writer_waits_only_for_its_own_models(cluster):
+    url = cluster.create()
+    first, second = open_database(url), open_database(url)
+    with contextlib.closing(first), contextlib.closing(second), ThreadPoolExecutor(1) as thread:
+        first.begin(["a", "b"])
+        second.begin(["c"])
+        second.rollback()
+        waiting = thread.submit(second.begin, ["b", "c"])
+        wait_until(lambda: query(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        first.execute("COMMIT")
+        waiting.result(10)
+
+
+def test_one_transaction_may_write_any_number_of_models(cluster):
+    with contextlib.closing(open_database(cluster.create())) as database:
+        database.begin([f"model {index}" for index in range(50_000)])
+        assert database.execute("SELECT sessions FROM bnserve_store") == [(0,)]
+
+
+@pytest.mark.parametrize(("chosen", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
+def test_commits_are_synchronous_whatever_the_database_says(cluster, chosen, used):
+    url = cluster.create()
+    query(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET synchronous_commit = {chosen}")
+    with contextlib.closing(open_database(url)) as database:
+        assert database.execute("SHOW synchronous_commit") == [(used,)]
+
+
+def test_a_url_with_several_hosts_finds_the_one_that_is_up(cluster):
+    url = cluster.create().replace("@", f"@127.0.0.1:{free_port()},")
+    with contextlib.closing(open_database(url)) as database:
+        assert database.execute("SELECT sessions FROM bnserve_store") == [(0,)]
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(cluster):
+    with pytest.raises(bnserve.FailedPrecondition, match="LATIN1"):
+        open_database(cluster.create("ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0"))
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hunter2%zz", "a@hunter2", "a/hunter2"])
+def test_no_refusal_shows_the_password(cluster, password):
+    with pytest.raises(bnserve.Error) as refusal:
+        open_database(cluster.url("absent").replace("@", f":{password}@"))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_outage_fails_calls_as_unavailable_and_the_server_recovers(served, cluster):
+    with served(cluster.create(), stall_seconds=0.1) as client:
+        bn = client.session("net", channels=1)
+        cluster.stop("fast")
+        try:
+            with pytest.raises(bnserve.Unavailable, match="store cannot be reached"):
+                bn.observe(X)
+            assert client.forward(X).mean == [10]
+        finally:
+            cluster.start()
+        assert bn.observe(X).version == 1
