@@ -37,7 +37,8 @@ def test_a_convention_trains_and_infers_by_its_definition(client, model, convent
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("averaging", history.AVERAGINGS)
 def test_masks_may_leave_channels_unequal_or_empty(any_client, model, averaging, unbiased):
-    rule = {"averaging": averaging, "decay": 0.5, "unbiased": unbiased}
+    decay = 0.5 if averaging == "exponential" else None
+    rule = {"averaging": averaging, "decay": decay, "unbiased": unbiased}
     bn, seen = any_client.session(model, channels=3, **rule), []
     updates = [
         lambda x, mask: bn.forward(x, training=True, mask=mask),
@@ -98,6 +99,8 @@ def test_statistics_that_are_set_need_their_weight(any_client, model, averaging,
     for field in ("mean", "variance"):
         with pytest.raises(bnserve.InvalidArgument, match=f"^{name}: expected a value"):
             bn.set(**{field: [2]})
+    with pytest.raises(bnserve.InvalidArgument, match=f"^{name}: expected a mean and variance"):
+        bn.set(**weight)
 
     bn.set(mean=[2], **weight)
     bn.observe([[9], [11]])
@@ -133,3 +136,29 @@ def test_a_skipped_batch_raises_a_counter(server, client, model):
     with pytest.warns(bnserve.UpdateWarning):
         bn.forward([[np.inf], [0]], training=True)
     assert skipped() == before + 1
+
+
+def test_statistics_without_a_count_cannot_become_pooled(client, model):
+    bn = client.session(model, channels=1)
+    bn.set(mean=[100], variance=[1])
+    with pytest.raises(bnserve.FailedPrecondition, match="count"):
+        bn.configure(averaging="pooled")
+
+    bn.set(count=2)
+    bn.configure(averaging="pooled")
+    bn.observe([[9], [11]])
+
+    assert bn.state().mean.item() == 55
+
+
+@pytest.mark.parametrize("settings", [{"convention": "running"}, {"averaging": "cumulative"}])
+def test_a_decay_that_would_go_unused_is_refused(client, model, settings):
+    with pytest.raises(bnserve.InvalidArgument, match=r"^decay: expected averaging='exponential'"):
+        client.session(model, channels=1, decay=0.99, **settings)
+
+
+def test_settings_that_differ_by_a_rounding_agree(client, model):
+    bn = client.session(model, channels=1, epsilon=np.float32(1e-5), decay=1 - 0.9)
+    assert client.session(model, epsilon=1e-5, decay=0.1).id == bn.id
+    with pytest.raises(bnserve.Conflict, match="epsilon"):
+        client.session(model, epsilon=1.001e-5)

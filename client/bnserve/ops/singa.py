@@ -37,8 +37,7 @@ class BatchNorm:
         self.sample_shape = shape = checks.integers("sample_shape", sample_shape)
         if len(shape) not in (1, 3) or min(shape) < 1:
             raise invalid("sample_shape", "(C,) or (C, H, W), with sizes ≥ 1", shape)
-        # 1 − 0.9 is not quite 0.1, and would contradict a session made from the convention.
-        decay = round(1 - checks.number("factor", factor, at_most=1), 15)
+        decay = 1 - checks.number("factor", factor, at_most=1)
         self.session = client.session(
             model, layer, channels=math.prod(shape), convention="singa", decay=decay
         )
