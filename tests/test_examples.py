@@ -1,0 +1,41 @@
+"""The scripts in examples/, run as a user would."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def run(name):
+    script = Path(__file__).parents[1] / "examples" / name
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def figures(pattern, output):
+    return [float(figure) for figure in re.findall(pattern, output)]
+
+
+@pytest.mark.usefixtures("resnet18_file")
+def test_a_published_model_normalizes_what_it_was_trained_on():
+    output = run("published_model.py")
+    assert "loaded 20 layers" in output
+    gaps = figures(r"within (\S+)", output)
+    assert len(gaps) == 4
+    assert max(gaps) < 0.1
+
+
+def test_synced_training_learns_and_counts_each_step_once():
+    output = run("synced_training.py")
+    first, last = figures(r"loss (\S+)", output)
+    assert last < first / 4
+    assert f"30 batches and {30 * 2 * 32} samples" in output
+
+
+def test_actors_end_with_the_moments_of_all_their_frames():
+    output = run("rl_actors.py")
+    assert "8000 frames counted" in output
+    assert figures(r"off by (\S+)", output)[0] < 1e-12

@@ -1,0 +1,35 @@
+import copy
+import functools
+
+import pytest
+import torch
+
+import bnserve
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    """torch's idle threads spin, and would starve the server on a small machine."""
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=["remote", "local"])
+def convert(request, client, model):
+    local = request.param == "local"
+    return functools.partial(bnserve.torch.convert, client=client, model=model, local=local)
+
+
+@pytest.fixture
+def twins(convert):
+    """A net as it is, with random parameters, and a converted copy."""
+
+    def make(plain):
+        for parameter in plain.parameters():
+            torch.nn.init.normal_(parameter)
+        return plain, convert(copy.deepcopy(plain))
+
+    return make
