@@ -16,7 +16,7 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 
 if TYPE_CHECKING:
-    from bnserve.results import Statistics
+    from bnserve.results import Inference
 
 
 class ConnectOptions(TypedDict, total=False):
@@ -72,8 +72,7 @@ class SessionHandle:
         self.model, self.layer, self.id = summary.model, summary.layer, summary.id
         self.settings: Settings = values.take_settings(summary.settings)
         """As this handle last saw them."""
-        self.known: tuple[tuple[int, ...], int, Statistics] | None = None
-        """What the last inference used, with its sample shape and the session's version."""
+        self.last_inference: Inference | None = None
         self._ref = pb.SessionRef(model=self.model, layer=self.layer, id=self.id)
         client.wrote(self.id, summary.state.version)
 

@@ -3,9 +3,10 @@
 import warnings
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bnserve.sync import Sync
-from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.conventions import Settings
 from bnserve_kernels.results import Count, Normalized
 from bnserve_protos import v1 as pb
@@ -28,6 +29,15 @@ class Statistics:
     axes: tuple[int, ...]
     epsilon: float
     epsilon_outside: bool
+
+
+class Inference(NamedTuple):
+    """A session's last inference, whose statistics the server need not send again."""
+
+    sample: tuple[int, Shape]
+    """The rank of x, and its shape after the first axis."""
+    version: int
+    statistics: Statistics
 
 
 @dataclass(slots=True, eq=False)

@@ -22,13 +22,13 @@ _TIDY_SECONDS = 1.0
 
 
 class Core:
-    def __init__(self, config: Config, database: Database) -> None:
+    def __init__(self, config: Config, database: Database, reader: Database | None = None) -> None:
         self.config = config
         self.metrics = metrics = Metrics(config)
         self.budget = budget = Budget(config.memory_budget or machine.memory_limit() // 2)
         self.kept = Kept(budget, metrics, config.retention_seconds)
         self.compute = Compute(self.kept, metrics)
-        self.store = Committer(database, config, metrics)
+        self.store = Committer(database, config, metrics, reader)
         self.sessions = Sessions(self.store, budget, config, metrics)
         self.rendezvous = Rendezvous(self.store, config, metrics)
         self.updates = Updates(self.store, self.rendezvous, config, metrics)

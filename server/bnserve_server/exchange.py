@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
-from bnserve_kernels import layout
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import PermissionDenied
 from bnserve_protos import v1 as pb
@@ -85,9 +84,13 @@ class Exchange(Reader):
         """Whether the tensor lies in memory that the client can change."""
         return False
 
-    def output(self, spec: Spec) -> Array:
-        """Where to write the y or dx that `admit` was told of."""
-        return layout.empty(spec.shape, spec.dtype, spec.order)
+    def writes_over(self, message: pb.Tensor) -> bool:
+        """Whether the client has asked for the output in a place that overlaps this input."""
+        return False
+
+    def output(self, spec: Spec) -> Array | None:
+        """Where to write the y or dx that `admit` was told of, if it matters."""
+        return None
 
     def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
         """A function that sends `array` up to a given byte. Only where `receive` gave True."""

@@ -33,7 +33,11 @@ async def running(config: Config) -> AsyncIterator[Server]:
     async with contextlib.AsyncExitStack() as stack:
         database = await asyncio.to_thread(open_database, config.store)
         stack.callback(database.close)
-        core = Core(config, database)
+        reader = None
+        if database.shared:
+            reader = await asyncio.to_thread(open_database, config.store)
+            stack.callback(reader.close)
+        core = Core(config, database, reader)
         stack.push_async_callback(core.close)
         listener = Listener(core)
         await listener.start()

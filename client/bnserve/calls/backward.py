@@ -121,7 +121,8 @@ def _backward(call: Call, spec: Spec, x: Array, dy: Array, out: Array | None) ->
         if call.message.backward.training
         else ("dscale", "dbias", "dmean", "dvariance")
     )
-    vectors = (answer.take(name, getattr(response, name)) for name in names)
+    vector = tensors.described("dscale", response.dscale)
+    vectors = (answer.take(name, getattr(response, name), vector) for name in names)
     return Gradients(answer.output(response.dx, spec.result, out), *vectors)
 
 

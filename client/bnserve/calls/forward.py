@@ -1,12 +1,11 @@
 """Forward, with a session or without."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Literal, TypedDict, Unpack
 
 from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
-from bnserve.results import Result, Saved, Statistics, warn_of
+from bnserve.results import Inference, Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
 from bnserve.transport.connection import Connection
@@ -21,6 +20,9 @@ from bnserve_protos.wire.tensors import INLINE_BYTES
 
 Keep = bool | Literal["server"]
 """Whether to hold x for Backward. With "server" the client holds no copy, and needs `x=` then."""
+
+_Inputs = tuple[tensors.Spec, Array | None, Array | None, Array | None]
+"""What x was like, and the client's own copies of the scale, the mask and x."""
 
 
 class StreamOptions(TypedDict, total=False):
@@ -62,33 +64,27 @@ def session_forward(
     request = call.message.forward
     self.refer(request.session)
     updates = training if update is None else update
-    known = None
+    is_plain = not (updates or training) and axes is None
+    sample, known = (x.ndim, x.shape[1:]), None
     if updates or training:
         request.training, request.update = bool(training), bool(updates)
-        if updates:
-            request.request_id = self.client.identify(call, request_id)
-    elif axes is None and (known := self.known) and known[0] == (*x.shape[1:], x.ndim):
-        request.known_version = known[1]
+    if updates:
+        request.request_id = self.client.identify(call, request_id)
+    elif is_plain and (last := self.last_inference) and last.sample == sample:
+        request.known_version, known = last.version, last.statistics
     if sync is not None:
         put_sync(call, request.sync, sync, self.connection)
-    keep = bool(training) if keep is None else keep
-    answer, saved = yield from _forward(
-        self.connection, call, x, scale, bias, axes, mask, keep, out
+    inputs = _put_inputs(
+        self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
     )
+    answer = yield from insisting(call)
 
-    response = answer.reply.forward
-    outcome = response.update
-    if known and not response.HasField("statistics"):
-        statistics = known[2]
-    else:
-        statistics = _statistics(answer, response.statistics)
-        if not (updates or training) and axes is None and scale is None:
-            self.known = (*x.shape[1:], x.ndim), outcome.version, statistics
-    result = saved(statistics, bool(training), sync)
-    result.version, result.updated = outcome.version, outcome.updated
+    result = _result(self.connection, answer, inputs, out, known, bool(training), sync)
     if updates:
-        self.client.wrote(self.id, outcome.version)
-        warn_of(outcome, self.model, self.layer)
+        self.client.wrote(self.id, result.version)
+        warn_of(answer.reply.forward.update, self.model, self.layer)
+    elif is_plain and scale is None and result.saved and result.saved.statistics is not known:
+        self.last_inference = Inference(sample, result.version, result.saved.statistics)
     return result
 
 
@@ -137,20 +133,17 @@ def forward(
     """
     x, call = as_array("x", x), Call()
     request = call.message.forward
-    request.epsilon, request.epsilon_outside = (
-        checks.number("epsilon", epsilon),
-        bool(epsilon_outside),
-    )
+    request.epsilon = checks.number("epsilon", epsilon)
+    request.epsilon_outside = bool(epsilon_outside)
     put_tensors(call, request, mean=mean, variance=variance)
     training = mean is None
-    keep = training if keep is None else keep
-    answer, saved = yield from _forward(
-        self.connection, call, x, scale, bias, axes, mask, keep, out
+    inputs = _put_inputs(
+        self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
     )
-    return saved(_statistics(answer, answer.reply.forward.statistics), training, None)
+    return _result(self.connection, (yield call), inputs, out, None, training, None)
 
 
-def _forward(
+def _put_inputs(
     connection: Connection,
     call: Call,
     x: Array,
@@ -160,48 +153,60 @@ def _forward(
     mask: TensorLike | None,
     keep: Keep,
     out: Array | None,
-) -> Plan[tuple[Answer, Callable[[Statistics, bool, Sync | None], Result]]]:
+) -> _Inputs:
     request, spec = call.message.forward, tensors.spec_of(x)
     if axes is not None:
         put_axes(request.axes, axes)
-    own_scale = None if scale is None else as_array("scale", scale).copy()
-    own_mask = None if mask is None else as_array("mask", mask).copy("K")
-    sent = connection.snapshot(x) if keep != "server" and flag("keep", keep) else x
-    put_tensors(call, request, scale=own_scale, bias=bias, mask=own_mask)
-    call.put(request.x, sent)  # Last, so that the server can start on it as it arrives.
-    request.keep = bool(keep)
+    if scale is not None:
+        call.put(request.scale, scale := as_array("scale", scale).copy())
+    if bias is not None:
+        call.put(request.bias, as_array("bias", bias))
+    if mask is not None:
+        call.put(request.mask, mask := as_array("mask", mask).copy("K"))
+    copy = None
+    if keep:
+        request.keep = True
+        copy = connection.snapshot(x) if keep != "server" and flag("keep", keep) else None
+    call.put(request.x, x if copy is None else copy)  # Last: the server starts on it as it arrives.
     call.expect(spec.result, out, x, spare=not keep)
-    answer = yield from insisting(call)
+    return spec, scale, mask, copy
+
+
+def _result(
+    connection: Connection,
+    answer: Answer,
+    inputs: _Inputs,
+    out: Array | None,
+    known: Statistics | None,
+    training: bool,
+    sync: Sync | None,
+) -> Result:
     response = answer.reply.forward
-    y = answer.output(response.y, spec.result, out)
-
-    def result(used: Statistics, training: bool, sync: Sync | None) -> Result:
-        saved = Saved(
-            used,
-            spec,
-            training,
-            used.scale if own_scale is None else own_scale,
-            own_mask,
-            sync,
-            None if sent is x else sent,
-            response.kept,
-            connection.released,
-        )
-        return Result(
-            y, used.mean.copy(), used.variance.copy(), used.inv_std.copy(), used.count, saved=saved
-        )
-
-    return answer, result
+    spec, scale, mask, x = inputs
+    is_new = response.HasField("statistics")
+    used = known if known and not is_new else _statistics(answer, response.statistics)
+    scale = used.scale if scale is None else scale
+    update = response.update
+    return Result(
+        answer.output(response.y, spec.result, out),
+        used.mean.copy(),
+        used.variance.copy(),
+        used.inv_std.copy(),
+        used.count,
+        update.version,
+        update.updated,
+        Saved(used, spec, training, scale, mask, sync, x, response.kept, connection.released),
+    )
 
 
 def _statistics(answer: Answer, message: pb.Statistics) -> Statistics:
-    mean = answer.take("mean", message.mean)
+    spec = tensors.described("mean", message.mean)
     return Statistics(
-        mean,
-        answer.take("variance", message.variance),
-        answer.take("inv_std", message.inv_std),
-        answer.take("scale", message.scale) if message.HasField("scale") else None,
-        values.take_count(answer, message.count, mean.shape),
+        answer.take("mean", message.mean, spec),
+        answer.take("variance", message.variance, spec),
+        answer.take("inv_std", message.inv_std, spec),
+        answer.take("scale", message.scale, spec) if message.HasField("scale") else None,
+        values.take_count(answer, message.count, spec.shape),
         tuple(message.axes.kept),
         message.epsilon,
         message.epsilon_outside,

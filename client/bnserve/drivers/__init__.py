@@ -7,9 +7,9 @@ from bnserve.transport.connection import Connection
 
 T = TypeVar("T")
 
-WINDOW = 128
+WINDOW = 256
 """How far a stream reads ahead: this many small batches, or 32 MiB, and always two batches."""
-_BYTES_A_PLACE = 256 << 10
+_BYTES_A_PLACE = 128 << 10
 
 
 class Connected(Protocol):

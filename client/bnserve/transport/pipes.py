@@ -19,7 +19,7 @@ class Pipes:
         self._bell = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
         self._unsent = memoryview(b"")
         self._unread = bytearray()
-        self._is_over = False
+        self._is_over = self._is_woken = False
         self._poll = select.poll()
         self._poll.register(incoming, select.POLLIN)
         self._poll.register(self._bell, select.POLLIN)
@@ -43,6 +43,7 @@ class Pipes:
                 self._unread += data or b""
             elif fd == self._bell.fileno():
                 os.eventfd_read(fd)
+                self._is_woken = False
             else:
                 self._write()
                 if self.can_post:
@@ -50,7 +51,9 @@ class Pipes:
         return self._take()
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell.fileno(), 1)
+        if not self._is_woken:
+            self._is_woken = True
+            os.eventfd_write(self._bell.fileno(), 1)
         if self._is_over:
             self._stream.wake()
 

@@ -4,6 +4,7 @@ Serialized messages concatenate to their merge, so a frame is built from parts, 
 what a generated stub would parse. The chunk is field 1, so generated stubs also write it first.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -54,6 +55,7 @@ def chunks(raw: Array) -> Iterator[memoryview]:
     return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(value: int) -> bytes:
     digits = bytearray()
     while value > 0x7F:

@@ -44,7 +44,6 @@ async def backward(
     mean, variance, scale = x.required("mean"), x.required("variance"), x.vector("scale")
 
     async def answer(total: GradientSums | None, own: GradientSums | None = None) -> None:
-        dx = call.output(x_spec.result)
         gradients = await x.run(
             kernels.backward,
             call.take("dy", request.dy, dy),
@@ -54,11 +53,11 @@ async def backward(
             training=request.training,
             sums=total,
             recenter=request.recenter,
-            out=dx,
+            out=x.output(),
             **formula,
         )
         put = call.writer.put
-        put(response.dx, dx)
+        put(response.dx, gradients.dx)
         put(response.dscale, x.shaped((own or gradients).dscale))
         put(response.dbias, x.shaped((own or gradients).dbias))
         if gradients.dmean is not None and gradients.dvariance is not None:

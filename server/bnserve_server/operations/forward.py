@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 import bnserve_kernels as kernels
-from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.arrays import Vector
 from bnserve_kernels.errors import ResourceExhausted, invalid
 from bnserve_kernels.results import Count, Moments, Normalized
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
-from bnserve_protos.wire.tensors import INLINE_BYTES
 from bnserve_protos.wire.values import Record
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
@@ -22,11 +21,8 @@ from bnserve_server.updates import Pending
 
 
 def writes(request: pb.ForwardRequest) -> bool:
-    return (
-        request.keep
-        or request.HasField("sync")
-        or (_updates(request) and request.HasField("session"))
-    )
+    updates = _updates(request) and request.HasField("session")
+    return updates or request.keep or request.HasField("sync")
 
 
 async def forward(
@@ -63,8 +59,7 @@ class _Forward:
             self.epsilon, self.outside = session.settings.epsilon, session.settings.epsilon_outside
 
     async def stateless(self) -> None:
-        given = self.request.HasField("mean")
-        arriving = await self._admit(piecewise=given)
+        arriving = await self._admit(piecewise=self.request.HasField("mean"))
         mean, variance = self.input.vector("mean"), self.input.vector("variance")
         result = await self._normalize(mean, variance, None, arriving)
         self._describe(result, result.count, None)
@@ -92,41 +87,38 @@ class _Forward:
         self._keep()
 
     async def begin_update(self, session: Record) -> Later:
-        request, updates = self.request, self.core.updates
+        """Where it can, this makes y first, to be on its way while the commit is."""
+        request, x, updates = self.request, self.input, self.core.updates
+        synced, early = request.HasField("sync"), None
         await self._admit(overwrite=False)
-        for name in ("scale", "bias"):
-            self.input.vector(name)  # Nothing may be refused once the write is queued.
-        await self.input.settle()
-        batch = await self.input.reduce(kernels.moments, session)
-        if request.HasField("sync"):
-            self.input.let_go()
+        await x.settle()
+        if request.training and not synced and not self.call.writes_over(request.x):
+            early = await self._normalize(None, None, session.state)
+            batch = x.as_in(session, Moments(early.count, early.mean, early.variance))
+        else:
+            self.options(None, None, None)  # Nothing may be refused once the write is queued.
+            batch = await x.reduce(kernels.moments, session)
+        if synced:
+            x.let_go()
             pending = updates.together(
                 self.call, session, batch, request.sync, update=_updates(request)
             )
-            return functools.partial(self._finish_update, session, pending, None)
-        pending = updates.alone(
-            self.call, session, batch, request.request_id, with_running=not request.training
-        )
-        early = (
-            request.training and self.input.spec.nbytes > INLINE_BYTES and not self._overwrites_x()
-        )
-        return functools.partial(self._finish_update, session, pending, batch if early else None)
+        else:
+            pending = updates.alone(
+                self.call, session, batch, request.request_id, with_running=not request.training
+            )
+        return functools.partial(self._finish_update, session, pending, early)
 
     async def _finish_update(
-        self, session: Record, pending: Pending, early: Moments | None
+        self, session: Record, pending: Pending, result: Normalized | None
     ) -> None:
-        """Given `early` moments, y is made and sent while the commit is still under way."""
-        assumed = session.state
-        result = (
-            await self._normalize_surely(early.mean, early.variance, assumed) if early else None
-        )
         outcome = await pending()
         batch, state = outcome.batch, outcome.state
         if not self.request.training:
             if self.input.spec.size:
                 values.require_primed(session, state)
             result = await self._normalize_surely(state.mean, state.variance, state)
-        elif result is None or not _same_affine(assumed, state):
+        elif result is None or not _same_affine(session.state, state):
             result = await self._normalize_surely(batch.mean, batch.variance, state)
         self.response.update.CopyFrom(outcome.update)
         self._describe(result, batch.count if self.request.training else 0, state)
@@ -135,10 +127,22 @@ class _Forward:
     async def _admit(self, piecewise: bool = False, overwrite: bool = True) -> bool:
         """Wait for the inputs. True if x is still arriving, and can be normalized as it does."""
         request, x = self.request, self.input
-        overwrite = overwrite and not request.keep and not x.is_rearranged
-        await self.call.admit(x.working, x.spec.result, request.x if overwrite else None)
-        piecewise = piecewise and overwrite and x.layout.outer > 1 and not request.HasField("mask")
-        return await self.call.receive(but=request.x if piecewise else None)
+        spare = request.x if overwrite and not request.keep and not x.is_rearranged else None
+        await self.call.admit(x.working, x.spec.result, spare)
+        piecewise = piecewise and x.layout.outer > 1 and not request.HasField("mask")
+        return await self.call.receive(but=spare if piecewise else None)
+
+    def options(
+        self, mean: Vector | None, variance: Vector | None, state: State | None
+    ) -> dict[str, Any]:
+        return {
+            "mean": mean,
+            "variance": variance,
+            "scale": self.input.vector("scale", state.scale if state else None),
+            "bias": self.input.vector("bias", state.bias if state else None),
+            "epsilon": self.epsilon,
+            "epsilon_outside": self.outside,
+        }
 
     async def _normalize(
         self,
@@ -147,22 +151,13 @@ class _Forward:
         state: State | None,
         arriving: bool = False,
     ) -> Normalized:
-        x = self.input
-        options: dict[str, Any] = {
-            "mean": mean,
-            "variance": variance,
-            "scale": x.vector("scale", state.scale if state else None),
-            "bias": x.vector("bias", state.bias if state else None),
-            "epsilon": self.epsilon,
-            "epsilon_outside": self.outside,
-        }
-        y = self.call.output(x.spec.result)
+        x, options = self.input, self.options(mean, variance, state)
         if arriving:
-            return await self._normalize_rows(y, options)
+            return await self._normalize_rows(options)
         if self.request.keep:
             await x.settle()
-        result = await x.run(kernels.forward, out=y, **options)
-        self.call.writer.put(self.response.y, y)
+        result = await x.run(kernels.forward, out=x.output(), **options)
+        self.call.writer.put(self.response.y, result.y)
         return result
 
     async def _normalize_surely(self, mean: Vector, variance: Vector, state: State) -> Normalized:
@@ -174,20 +169,14 @@ class _Forward:
             self.input.device = "cpu"
             return await self._normalize(mean, variance, state)
 
-    async def _normalize_rows(self, y: Array, options: dict[str, Any]) -> Normalized:
+    async def _normalize_rows(self, options: dict[str, Any]) -> Normalized:
         """Answer each run of whole rows as it arrives, in place."""
-        spec, layout, device = self.input.spec, self.input.layout, self.input.device
-        rows = spec.raw(y).view(spec.dtype).reshape(layout.outer, layout.channels, layout.inner)
-        flat = {
-            name: np.ravel(v) if isinstance(v, np.ndarray) else v for name, v in options.items()
-        }
-        send, done = self.call.sender(self.response.y, y, spec), 0
-        while done < layout.outer:
-            whole = await self.call.advance() // rows[0].nbytes
-            if whole > done:
-                part = rows[done:whole]
-                kernel = functools.partial(kernels.forward, part, out=part, device=device, **flat)
-                result = await self.core.compute.run(device, part.nbytes, kernel)
+        x = self.input
+        rows, send = x.rows(x.spec.raw(x.x)), self.call.sender(self.response.y, x.x, x.spec)
+        done = 0
+        while done < len(rows):
+            if (whole := await self.call.advance() // rows[0].nbytes) > done:
+                result = await x.normalize_rows(rows[done:whole], options)
                 send(whole * rows[0].nbytes)
                 done = whole
         return result
@@ -209,9 +198,24 @@ class _Forward:
             self.call.release(x.spec.nbytes)
             self.response.kept = self.core.kept.add(x.x, self.call.owner)
 
-    def _overwrites_x(self) -> bool:
-        x = self.call.take("x", self.request.x, self.input.spec)
-        return np.may_share_memory(x, self.call.output(self.input.spec.result))
+
+async def infer_alike(
+    core: Core, call: Exchange, request: pb.ForwardRequest, data: bytearray
+) -> bool:
+    """Normalize in place the elements of many small batches, each like the x of `request`.
+
+    That is a plain inference which has just succeeded. False if this cannot be done as it was.
+    """
+    session = await core.sessions.get(request.session)
+    job = _Forward(core, call, request, pb.ForwardResponse(), session)
+    x, state = job.input, session.state
+    if x.is_rearranged or state.version != request.known_version:
+        return False
+    await call.reserve(3 * len(data) + x.working)
+    await x.normalize_rows(
+        x.rows(np.frombuffer(data, np.uint8)), job.options(state.mean, state.variance, state)
+    )
+    return True
 
 
 def _updates(request: pb.ForwardRequest) -> bool:
@@ -232,4 +236,5 @@ def _check(request: pb.ForwardRequest, session: Record | None) -> None:
 
 
 def _same_affine(one: State, other: State) -> bool:
-    return np.array_equal(one.scale, other.scale) and np.array_equal(one.bias, other.bias)
+    pairs = (one.scale, other.scale), (one.bias, other.bias)
+    return all(a is b or np.array_equal(a, b) for a, b in pairs)

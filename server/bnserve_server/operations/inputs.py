@@ -1,16 +1,20 @@
 """A call's x and mask: checked from their headers, and then handed to kernels."""
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+import bnserve_kernels as kernels
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.device import Buffer
-from bnserve_kernels.layout import layout_of
-from bnserve_kernels.results import GradientSums, Moments, simplest
+from bnserve_kernels.layout import empty, layout_of
+from bnserve_kernels.results import GradientSums, Moments, Normalized, simplest
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors
 from bnserve_protos.wire.tensors import Spec
@@ -20,6 +24,7 @@ from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
 
 T = TypeVar("T")
+Sums = TypeVar("Sums", Moments, GradientSums)
 Request = (
     pb.ForwardRequest
     | pb.BackwardRequest
@@ -50,6 +55,7 @@ class Input:
         "_request",
         "_x",
         "device",
+        "is_rearranged",
         "layout",
         "spec",
         "working",
@@ -75,17 +81,14 @@ class Input:
 
         self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels
         """The memory that the call needs beside its inputs and its output."""
+        self.is_rearranged = layout.order != x.order or layout.dtype != x.dtype
+        """Whether the kernels work on a copy of x."""
         if self.is_rearranged:
             self.working += 2 * x.size * layout.dtype.itemsize
         self._mask = spec(core, "mask", request.mask) if request.HasField("mask") else None
         if self._mask:
             checks.mask(self._mask.dtype, self._mask.shape, x.shape)
             self.working += x.size
-
-    @property
-    def is_rearranged(self) -> bool:
-        """Whether the kernels work on a copy of x."""
-        return self.layout.order != self.spec.order or self.layout.dtype != self.spec.dtype
 
     @property
     def x(self) -> Buffer:
@@ -125,19 +128,40 @@ class Input:
             lambda: kernel(x, *arguments, axes=axes, mask=mask, device=device, **options),
         )
 
+    def output(self) -> Array | None:
+        """Where y or dx goes. Left to themselves, CUDA kernels might leave it on the GPU."""
+        spec = self.spec.result
+        out = self._call.output(spec)
+        if out is None and self._core.compute.cuda_from < math.inf:
+            return empty(spec.shape, spec.dtype, spec.order)
+        return out
+
+    def rows(self, raw: Array) -> Array:
+        """The bytes of x, or of several like it, as (outer, channels, inner)."""
+        return raw.view(self.spec.dtype).reshape(-1, self.layout.channels, self.layout.inner)
+
+    async def normalize_rows(self, rows: Array, options: dict[str, Any]) -> Normalized:
+        """Inference on some `rows`, in place."""
+        flat = {
+            name: np.ravel(v) if isinstance(v, np.ndarray) else v for name, v in options.items()
+        }
+        kernel = functools.partial(kernels.forward, rows, out=rows, device=self.device, **flat)  # type: ignore[arg-type]
+        return await self._core.compute.run(self.device, rows.nbytes, kernel)
+
     async def reduce(
-        self, kernel: Callable[..., T], session: Record | None, *arguments: Array, **options: Any
-    ) -> T:
-        """Run a kernel that gives `Moments` or `GradientSums`, and shape them as `session` does."""
-        result = await self.run(kernel, *arguments, **options)
+        self, kernel: Callable[..., Sums], session: Record | None, *arguments: Array, **options: Any
+    ) -> Sums:
+        return self.as_in(session, await self.run(kernel, *arguments, **options))
+
+    def as_in(self, session: Record | None, sums: Sums) -> Sums:
+        """`sums` in host memory, and in the shape of the session's vectors."""
         channels = session.settings.channels if session else self.layout.channel_shape
-        if self.device == "cpu" and channels == self.layout.channel_shape:
-            return result
-        assert isinstance(result, Moments | GradientSums)
-        count, *vectors = (getattr(result, name) for name in result.__slots__)
+        if self._core.compute.cuda_from == math.inf and channels == self.layout.channel_shape:
+            return sums
+        count, *vectors = (getattr(sums, field.name) for field in dataclasses.fields(sums))
         if not isinstance(count, int):
             count = simplest(np.asarray(count).reshape(channels))
-        return type(result)(count, *(np.asarray(vector).reshape(channels) for vector in vectors))
+        return type(sums)(count, *(np.asarray(vector).reshape(channels) for vector in vectors))
 
     def shaped(self, vector: Any) -> Any:
         """A session's vector or count in the shape of this call's kept axes."""

@@ -61,7 +61,7 @@ async def set_model(
         before, written = transaction.layers(*place), {}
         for layer, chosen, given in zip(request.layers, choices, fields, strict=True):
             if old := None if request.replace else before.get(layer.name):
-                new = transaction.successor(writing.agreeing(old, chosen))
+                new = transaction.successor(writing.agreeing(old, chosen), old.state)
             elif "channels" in chosen:
                 new = writing.new_session(core, transaction, (model, layer.name), chosen)
                 new.state.version = int(checks.count("version", layer.state.version, ()))

@@ -28,8 +28,8 @@ async def moments_backward(
     x = inputs.Input(core, call, request, inputs.spec(core, "x", request.x))
     await call.admit(x.working, x.spec.result, None if x.is_rearranged else request.x)
     await call.receive()
-    dx = call.output(x.spec.result)
-    await x.run(kernels.moments_backward, x.required("dmean"), x.required("dmean_square"), out=dx)
+    gradients = x.required("dmean"), x.required("dmean_square")
+    dx = await x.run(kernels.moments_backward, *gradients, out=x.output())
     call.writer.put(response.dx, dx)
 
 

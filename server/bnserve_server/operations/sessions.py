@@ -81,12 +81,8 @@ async def update_session(
                 "pooled averaging would drop the session's statistics, whose count is 0: "
                 "set their count, or reset them"
             )
-        new = transaction.successor(
-            old,
-            settings=settings,
-            state=state,
-            frozen=request.frozen if request.HasField("frozen") else old.frozen,
-        )
+        new = transaction.successor(old, state, settings)
+        new.frozen = request.frozen if request.HasField("frozen") else old.frozen
         transaction.put({(model, LIVE, layer): new})
         answer = pb.UpdateSessionResponse()
         values.put_summary(INLINE, answer.session, new)

@@ -27,8 +27,8 @@ class Outbox:
         self.unsent_bytes += len(head) + len(chunk)
         self._filled.set()
 
-    def add_reply(self, reply: bytes, gone: Gone) -> None:
-        self._pieces.append((part := frames.item(reply), None, gone))
+    def add_replies(self, replies: list[bytes], gone: Gone) -> None:
+        self._pieces.append((part := b"".join(map(frames.item, replies)), None, gone))
         self.unsent_bytes += len(part)
         self._filled.set()
 

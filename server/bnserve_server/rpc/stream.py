@@ -12,6 +12,7 @@ from bnserve_kernels.errors import Error, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.channel import is_local
+from bnserve_server.rpc import batching
 from bnserve_server.rpc.carrier import GONE, Carrier
 from bnserve_server.rpc.door import Context, Door, shutting_down
 from bnserve_server.rpc.inbox import Frame, Inbox
@@ -73,14 +74,17 @@ class _Stream:
     async def _read(self) -> None:
         inbox, outbox, owed = self._lent.inbox, self._lent.outbox, self._lent.owed
         while (frame := await inbox.frame()) is not None:
-            turn_ends, last = perf_counter() + _TURN_SECONDS, len(frame.calls) - 1
-            for index, message in enumerate(frame.calls):
+            calls, started, turn_ends = frame.calls[:], 0, perf_counter() + _TURN_SECONDS
+            while started < len(calls):
                 while outbox.unsent_bytes > _MOST_UNSENT_BYTES or len(owed) >= _MOST_CALLS:
                     await outbox.next_frame_sent()
                 if self._draining or self._ended.done():
                     return
-                await self._start(message, index == last)
-                if last and (index == last or perf_counter() > turn_ends):
+                started += 1
+                reply = await self._start(calls[started - 1], is_last=started == len(calls))
+                if started < len(calls):
+                    started += await batching.answer_alike(self._lent, reply, calls, started)
+                if started > 1 and (started == len(calls) or perf_counter() > turn_ends):
                     await asyncio.sleep(0)
                     turn_ends = perf_counter() + _TURN_SECONDS
         while owed:
@@ -105,7 +109,7 @@ class _Stream:
             return None
         return frame, chunk
 
-    async def _start(self, request: pb.Call, is_last: bool) -> None:
+    async def _start(self, request: pb.Call, is_last: bool) -> Reply:
         field = request.WhichOneof("request") or ""
         call = StreamCall(self._lent, request, is_last, self._writable)
         reply = Reply(self._lent, call, field, request)
@@ -115,13 +119,14 @@ class _Stream:
                 response.SetInParent()
                 if later := await method.start(self._core, call, getattr(request, field), response):
                     self._spawn(self._finish(reply, later))
-                    return
+                    return reply
             else:
                 self._open(request, reply.message.open)
         except Exception as cause:
             self._fail(reply, cause)
         else:
             reply.send()
+        return reply
 
     async def _finish(self, reply: Reply, later: Callable[[], Awaitable[None]]) -> None:
         try:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
-from bnserve_protos.wire.tensors import Spec, StreamWriter, spec_of
+from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_of
 from bnserve_server import limits
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
@@ -120,12 +122,16 @@ class StreamCall(Exchange):
             and places[message.attachment].HasField("shared_offset")
         )
 
-    def output(self, spec: Spec) -> Array:
-        if self._output is None:
-            if self._spare is None:
-                self._output = spec.view(self._budget.buffers.take(spec.nbytes))
-            else:
-                self._output = self.take("input", pb.Tensor(attachment=self._spare), spec)
+    def writes_over(self, message: pb.Tensor) -> bool:
+        if self._output is None or not self.is_shared(message):
+            return False
+        return np.may_share_memory(self._output, self.attachments[message.attachment])
+
+    def output(self, spec: Spec) -> Array | None:
+        if self._output is None and self._spare is not None:
+            self._output = self.take("input", pb.Tensor(attachment=self._spare), spec)
+        elif self._output is None and spec.nbytes > INLINE_BYTES:
+            self._output = spec.view(self._budget.buffers.take(spec.nbytes))
         return self._output
 
     def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from bnserve_kernels.errors import Error, Unavailable
@@ -13,7 +14,7 @@ from bnserve_server.config import Config
 from bnserve_server.logs import log
 from bnserve_server.metrics import Metrics
 from bnserve_server.store.database import Database, Interrupted
-from bnserve_server.store.transaction import Key, Transaction
+from bnserve_server.store.transaction import Cached, Key, Transaction
 
 T = TypeVar("T")
 
@@ -25,19 +26,35 @@ class _Job(NamedTuple):
     future: asyncio.Future[Any]
 
 
-class Committer:
-    """Runs jobs on the database's one thread. Nothing is published or answered before COMMIT."""
+@dataclass
+class _Lane:
+    """Reads go apart from writes, so that a full disk or a locked model does not fail them."""
 
-    def __init__(self, database: Database, config: Config, metrics: Metrics) -> None:
+    database: Database
+    thread: ThreadPoolExecutor
+    is_writing: bool
+    jobs: list[_Job] = field(default_factory=list)
+    worker: asyncio.Task[None] | None = None
+
+
+class Committer:
+    """Runs jobs on a database's own thread. Nothing is published or answered before COMMIT."""
+
+    def __init__(
+        self, database: Database, config: Config, metrics: Metrics, reader: Database | None = None
+    ) -> None:
+        """`reader` is a second connection to a shared database."""
         self.database = database
         self.publish: Callable[[dict[Key, Record | None], float], None] = lambda *_: None
         """Told of every session that a transaction saw, and of when that began."""
+        self.cached: Cached = _unknown
+        """Asked by writes alone, each of which starts after the last has been published."""
         self._config = config
         self._metrics = metrics
-        self._thread = ThreadPoolExecutor(1, "bnserve-store")
-        self._reads: list[_Job] = []
-        self._writes: list[_Job] = []
-        self._working: asyncio.Task[None] | None = None
+        thread = ThreadPoolExecutor(1, "bnserve-store")
+        self._writes = _Lane(database, thread, is_writing=True)
+        thread = ThreadPoolExecutor(1, "bnserve-store-reads") if reader else thread
+        self._reads = _Lane(reader or database, thread, is_writing=False)
 
     def read(self, run: Callable[[Transaction], T]) -> asyncio.Future[T]:
         return self._submit(self._reads, run, (), None)
@@ -49,81 +66,84 @@ class Committer:
         return self._submit(self._writes, run, models, receipt)
 
     async def close(self) -> None:
-        if self._working:
-            await self._working
-        self._thread.shutdown()
+        lanes = self._reads, self._writes
+        await asyncio.gather(*(lane.worker for lane in lanes if lane.worker))
+        for lane in lanes:
+            lane.thread.shutdown()
 
     def _submit(
         self,
-        queue: list[_Job],
+        lane: _Lane,
         run: Callable[[Transaction], T],
         models: Collection[str],
         receipt: bytes | None,
     ) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        queue.append(_Job(run, models, receipt, future))
-        if self._working is None:
-            self._working = asyncio.create_task(self._work())
+        lane.jobs.append(_Job(run, models, receipt, future))
+        lane.worker = lane.worker or asyncio.create_task(self._work(lane))
         return future
 
-    async def _work(self) -> None:
-        # Reads go apart from writes, so that a full disk does not fail them.
-        while self._reads or self._writes:
-            if self._reads:
-                jobs, self._reads = self._reads, []
-                await self._settle(jobs, writing=False)
-            if self._writes:
-                jobs, self._writes = self._writes, []
-                await self._settle(jobs, writing=True)
-        self._working = None
+    async def _work(self, lane: _Lane) -> None:
+        while lane.jobs:
+            jobs, lane.jobs = lane.jobs, []
+            for job, outcome in zip(jobs, await self._outcomes(lane, jobs), strict=True):
+                _resolve(job.future, outcome)
+        lane.worker = None
 
-    async def _settle(self, jobs: list[_Job], writing: bool) -> None:
+    async def _outcomes(self, lane: _Lane, jobs: list[_Job]) -> list[Any]:
         loop, began = asyncio.get_running_loop(), time.monotonic()
         try:
             transaction, outcomes = await loop.run_in_executor(
-                self._thread, self._persist, jobs, writing
+                lane.thread, self._persist, lane, jobs
             )
         except Exception as error:
             self._metrics.store_errors[()] += 1
             expected = isinstance(error, Unavailable)
             log(logging.ERROR, "transaction failed", None if expected else error, cause=error)
-            outcomes = [_detached(error) for _ in jobs]
-        else:
-            self.publish(transaction.sessions, began)
-            for callback in transaction.on_commit:
-                callback()
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            if job.future.cancelled():
-                continue
-            if isinstance(outcome, Exception):
-                job.future.set_exception(outcome)
-                job.future.exception()  # A call cancelled before it awaits this is no error.
-            else:
-                job.future.set_result(outcome)
+            return [_detached(error) for _ in jobs]
+        self.publish(transaction.sessions, began)
+        for callback in transaction.on_commit:
+            callback()
+        return outcomes
 
-    def _persist(self, jobs: list[_Job], writing: bool) -> tuple[Transaction, list[Any]]:
+    def _persist(self, lane: _Lane, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
         """Trying again here, and not in the client, keeps writes in their order."""
         deadline, pause = time.monotonic() + self._config.stall_seconds, 0.005
         while True:
             try:
-                return self._transact(jobs, writing)
+                return self._transact(lane, jobs)
             except BaseException as error:
-                self.database.rollback()
+                lane.database.rollback()
                 if not isinstance(error, Interrupted) or time.monotonic() + pause > deadline:
                     raise
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
 
-    def _transact(self, jobs: list[_Job], writing: bool) -> tuple[Transaction, list[Any]]:
-        if writing:
-            self.database.begin({model for job in jobs for model in job.models})
-        transaction = Transaction(self.database, self._config)
+    def _transact(self, lane: _Lane, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
+        if lane.is_writing:
+            lane.database.begin({model for job in jobs for model in job.models})
+        cached = self.cached if lane.is_writing else _unknown
+        transaction = Transaction(lane.database, self._config, cached)
         transaction.read_receipts([job.receipt for job in jobs if job.receipt])
         outcomes = [_attempt(job, transaction) for job in jobs]
-        if writing:
+        if lane.is_writing:
             transaction.flush()
-            self.database.execute("COMMIT")
+            lane.database.execute("COMMIT")
         return transaction, outcomes
+
+
+def _unknown(model: str, layer: str) -> None:
+    return None
+
+
+def _resolve(future: asyncio.Future[Any], outcome: Any) -> None:
+    if future.cancelled():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+        future.exception()  # A call cancelled before it awaits this is no error.
+    else:
+        future.set_result(outcome)
 
 
 def _attempt(job: _Job, transaction: Transaction) -> Any:

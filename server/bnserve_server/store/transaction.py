@@ -4,12 +4,13 @@ Changes are gathered in memory and written in a few statements at the end. A cal
 have changed nothing, so each does all its checking before its one `put`.
 """
 
-import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from bnserve_kernels.arrays import Vector
+from bnserve_kernels.conventions import Settings
+from bnserve_kernels.running import State
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
 from bnserve_server.config import Config
@@ -22,6 +23,8 @@ LIVE = ""
 Key = tuple[str, str, str]
 """(model, snapshot, layer)."""
 
+Cached = Callable[[str, str], Record | None]
+"""The session of a model and layer, if it is known for sure without asking the database."""
 T = TypeVar("T")
 
 _ROWS_A_STATEMENT = 500
@@ -41,7 +44,8 @@ class Arrival(NamedTuple):
 
 
 class Transaction:
-    def __init__(self, database: Database, config: Config) -> None:
+    def __init__(self, database: Database, config: Config, cached: Cached) -> None:
+        self._cached = cached
         self._execute = database.execute
         self._config = config
         self.now = time.time()
@@ -56,7 +60,9 @@ class Transaction:
 
     def session(self, model: str, layer: str) -> Record | None:
         key = model, LIVE, layer
-        if key not in self.sessions:
+        if key not in self.sessions and (session := self._cached(model, layer)):
+            self.sessions[key] = session
+        elif key not in self.sessions:
             found = self._execute(
                 "SELECT summary, checksum, vectors FROM bnserve_sessions "
                 "WHERE model = ? AND snapshot = ? AND layer = ?",
@@ -92,11 +98,13 @@ class Transaction:
             self.sessions[key] = new
             self._changed.add(key)
 
-    def successor(self, old: Record, **changes: object) -> Record:
+    def successor(self, old: Record, state: State, settings: Settings | None = None) -> Record:
         """The next version of a session."""
-        new = dataclasses.replace(old, written_at=self.now, **changes)  # type: ignore[arg-type]
-        new.state = dataclasses.replace(new.state, version=old.state.version + 1)
-        return new
+        counts = state.count, state.batches, old.state.version + 1, state.primed
+        state = State(state.mean, state.variance, state.scale, state.bias, *counts)
+        return Record(
+            old.model, old.layer, old.id, settings or old.settings, state, old.frozen, self.now
+        )
 
     def affine_at(self, session: Record, version: int) -> Sequence[Vector]:
         """The scale and bias that `session` had at an earlier `version`."""
