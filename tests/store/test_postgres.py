@@ -1,15 +1,21 @@
 """What is particular to PostgreSQL: its URL, its settings, its locks and its connection."""
 
 import contextlib
+import queue
 import select
 import socket
+import socketserver
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import bnserve
+from bnserve_server.rpc import listener
 from bnserve_server.store import open_database
+from bnserve_server.store.transaction import Transaction
 from tests.servers import free_port, wait_until
 from tests.store.cluster import query
 
@@ -21,23 +27,23 @@ def commit_cutter(port):
     """A relay to `port`. Once its event is set, it hangs up in place of confirming an insert."""
     armed = threading.Event()
 
-    def relay(listener):
-        with contextlib.suppress(OSError):
-            while True:
-                with listener.accept()[0] as near, socket.create_connection(target) as far:
-                    inserted = False
-                    while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
-                        inserted |= source is far and b"INSERT 0" in data and armed.is_set()
-                        if source is far and inserted and b"COMMIT\0" in data:
-                            armed.clear()
-                            break
-                        (near if source is far else far).sendall(data)
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            near, inserted = self.request, False
+            with socket.create_connection(("127.0.0.1", port)) as far:
+                while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                    inserted |= source is far and b"INSERT 0" in data and armed.is_set()
+                    if source is far and inserted and b"COMMIT\0" in data:
+                        armed.clear()
+                        return
+                    (near if source is far else far).sendall(data)
 
-    target = "127.0.0.1", port
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=relay, args=(listener,), daemon=True).start()
-        yield listener.getsockname()[1], armed
-        listener.shutdown(socket.SHUT_RDWR)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, args=(0.05,)).start()
+        try:
+            yield relay.server_address[1], armed
+        finally:
+            relay.shutdown()
 
 
 def test_a_commit_whose_answer_is_lost_counts_once(served, cluster):
@@ -72,6 +78,62 @@ def test_a_writer_waits_only_for_its_own_models(cluster):
         waiting.result(10)
 
 
+def test_inference_goes_on_while_a_write_waits_for_another_replica(served, cluster):
+    url = cluster.create()
+    with served(url) as client, ThreadPoolExecutor(1) as thread:
+        bn = client.session("net", channels=1)
+        bn.observe(X)
+        with contextlib.closing(open_database(url)) as other:
+            other.begin(["net"])
+            write = thread.submit(bn.observe, X)
+            time.sleep(1.1)  # Until the cached session must be read again.
+            with bnserve.connect(client.connection.endpoint.address, timeout=3) as reader:
+                assert reader.session("net").forward(X).version == 1
+        assert write.result().version == 2
+
+
+def test_a_slow_read_does_not_bring_a_deleted_session_back(served, cluster, monkeypatch):
+    url, has_read, may_finish = cluster.create(), threading.Event(), threading.Event()
+    with served(url) as client:
+        client.session("net", channels=1)
+    read = Transaction.session
+
+    def first_read_is_slow(*arguments):
+        session = read(*arguments)
+        if not has_read.is_set():
+            has_read.set()
+            may_finish.wait(10)
+        return session
+
+    monkeypatch.setattr(Transaction, "session", first_read_is_slow)
+    with served(url) as client, ThreadPoolExecutor(1) as thread:
+        with bnserve.connect(client.connection.endpoint.address) as reader:
+            slow = thread.submit(reader.session, "net")
+            assert has_read.wait(10)
+            client.model("net").delete()
+            may_finish.set()
+            slow.result()
+        with pytest.raises(bnserve.NotFound):
+            client.session("net")
+
+
+def test_a_replica_retires_old_connections_without_cutting_streams(served, cluster, monkeypatch):
+    monkeypatch.setattr(listener, "_CONNECTION_AGE_MS", 200)
+    states = queue.SimpleQueue()
+    with served(cluster.create()) as client:
+        bn = client.session("net", channels=1)
+        link = client.connection._link
+        with grpc.insecure_channel(client.connection.endpoint.address) as channel:
+            channel.subscribe(states.put, try_to_connect=True)
+            for awaited in (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.IDLE):
+                while states.get(timeout=10) != awaited:
+                    pass
+            channel.unsubscribe(states.put)
+        time.sleep(0.3)
+        assert bn.observe(X).updated
+        assert client.connection._link is link
+
+
 def test_one_transaction_may_write_any_number_of_models(cluster):
     with contextlib.closing(open_database(cluster.create())) as database:
         database.begin([f"model {index}" for index in range(50_000)])
@@ -102,6 +164,25 @@ def test_no_refusal_shows_the_password(cluster, password):
     with pytest.raises(bnserve.Error) as refusal:
         open_database(cluster.url("absent").replace("@", f":{password}@"))
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_database_that_refuses_writes_still_serves_inference(served, cluster):
+    url = cluster.create()
+    name, elsewhere = url.rpartition("/")[2], cluster.url("postgres")
+    with served(url) as client:
+        client.session("net", channels=1).observe(X)
+
+    query(elsewhere, f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    with served(url) as client:
+        bn = client.session("net")
+        with pytest.raises(bnserve.Unavailable, match="read-only"):
+            bn.observe(X)
+        assert bn.forward(X).version == 1
+
+        query(elsewhere, f"ALTER DATABASE {name} RESET default_transaction_read_only")
+        with contextlib.suppress(bnserve.Unavailable):  # On the connection that inference opened.
+            bn.observe(X, request_id="second")
+        assert bn.observe(X, request_id="second").version == 2
 
 
 def test_an_outage_fails_calls_as_unavailable_and_the_server_recovers(served, cluster):

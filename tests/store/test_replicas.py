@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bnserve
-from bnserve.transport import connection
+from bnserve.transport import connection, retry
 from tests import reference
 from tests.servers import ServerProcess, wait_until
 
@@ -44,7 +44,7 @@ def roam(monkeypatch):
 
     def start():
         monkeypatch.setattr(connection, "_LINK_SECONDS", 0)
-        monkeypatch.setattr(connection, "_LONGEST_PAUSE", 0.01)
+        monkeypatch.setattr(retry, "_LONGEST_PAUSE", 0.01)
 
     return start
 

@@ -20,6 +20,10 @@ def opened(store):
     return contextlib.closing(open_database(store))
 
 
+def transaction_on(database, **options):
+    return Transaction(database, Config(**options), cached=lambda model, layer: None)
+
+
 def contents(client):
     """Everything that a client can see of a store."""
     listed = [(entry.model, entry.snapshot, entry.layers) for entry in client.models()]
@@ -80,7 +84,7 @@ def test_a_listing_continues_after_its_last_entry(served, store):
         client.model("a").snapshot("old")
 
     with opened(store) as database:
-        transaction = Transaction(database, Config())
+        transaction = transaction_on(database)
         everywhere = transaction.summaries(None, ["a", "1"], 5)
         in_snapshot = transaction.summaries(("a", "old"), ["a", "1"], 5)
         assert transaction.models("", ["a", ""], 5) == [("a", "old", 2), ("b", "", 1)]
@@ -142,21 +146,21 @@ def test_ranks_meet_in_the_store_and_a_missing_one_is_named(served, store):
 def test_a_rollback_leaves_nothing(store):
     with opened(store) as database:
         database.begin(["net"])
-        transaction = Transaction(database, Config())
+        transaction = transaction_on(database)
         transaction.add_receipt(b"key", b"digest", b"answer")
         transaction.flush()
         database.rollback()
-        assert Transaction(database, Config()).receipt(b"key") is None
+        assert transaction_on(database).receipt(b"key") is None
 
 
 def test_a_sweep_deletes_only_what_has_expired(store):
     with opened(store) as database:
         for key, seconds in ((b"old\0", -1), (b"new\0", 600)):
-            transaction = Transaction(database, Config(retention_seconds=seconds))
+            transaction = transaction_on(database, retention_seconds=seconds)
             transaction.add_receipt(key, b"digest", b"answer")
             transaction.arrive(key, Arrival(0, 0.0, "terms", b"digest"), b"shard")
             transaction.flush()
-        Transaction(database, Config()).sweep()
+        transaction_on(database).sweep()
 
         assert database.execute("SELECT key FROM bnserve_receipts") == [(b"new\0",)]
         assert database.execute("SELECT round FROM bnserve_ranks") == [(b"new\0",)]

@@ -103,7 +103,7 @@ async def model_infer(
 
 
 async def _session(core: Core, name: str, version: str) -> Record:
-    """Either name may hold slashes. The longest model wins, and a bare one has the default layer."""
+    """Either name may hold slashes. The longest model wins. A bare one has the default layer."""
     if version not in ("", _VERSION):
         message = f"the only version of a model is {_VERSION!r}, not {version[:60]!r}"
         raise NotFound(message, "NO_SESSION")

@@ -105,18 +105,19 @@ class Listener:
 
 
 def _options(core: Core) -> list[tuple[str, int | str]]:
-    config, replicated = core.config, core.store.database.shared
-    return [
-        *channel.OPTIONS,
-        # A generated client looks for new replicas only when a connection ends. Open calls go on.
-        *[("grpc.max_connection_age_ms", _CONNECTION_AGE_MS)] * replicated,
-        ("grpc.so_reuseport", 0),
-        ("grpc.http2.min_ping_interval_without_data_ms", channel.KEEPALIVE_MS // 4),
+    options = dict(channel.OPTIONS) | {
+        "grpc.so_reuseport": 0,
+        "grpc.http2.lookahead_bytes": core.budget.window,
+        "grpc.http2.min_ping_interval_without_data_ms": channel.KEEPALIVE_MS // 4,
         # Twice the limit, so that a message somewhat over it gets our error and its advice.
-        ("grpc.max_receive_message_length", min(2 * config.max_message_bytes, 2**31 - 1)),
+        "grpc.max_receive_message_length": min(2 * core.config.max_message_bytes, 2**31 - 1),
         # Decompression would let a small message take a large one's memory.
-        ("grpc.compression_enabled_algorithms_bitset", 1),
-    ]
+        "grpc.compression_enabled_algorithms_bitset": 1,
+    }
+    if core.store.database.shared:
+        # A generated client looks for new replicas only when a connection ends. Open calls go on.
+        options["grpc.max_connection_age_ms"] = _CONNECTION_AGE_MS
+    return list(options.items())
 
 
 def _is_taken(address: str) -> bool:

@@ -17,11 +17,11 @@ _LOCK_CLASS = zlib.crc32(b"bnserve") >> 1
 _LOCKS = 4096
 """Models share so many, because PostgreSQL's table of locks has room for about 6400 by default."""
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "application_name": "bnserve",
     "client_encoding": "UTF8",
     # A standby's answers may be older than any cached session is allowed to be.
-    "target_session_attrs": "read-write",
+    "target_session_attrs": "primary",
     "connect_timeout": 5,
     # A host that has vanished is noticed while sending, and while waiting for its answer.
     "tcp_user_timeout": 15_000,
@@ -43,7 +43,7 @@ _SETTINGS = """
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'
 """
-_PASSING = (errors.DeadlockDetected, errors.LockNotAvailable, errors.ReadOnlySqlTransaction)
+_PASSING = (errors.DeadlockDetected, errors.LockNotAvailable)
 
 
 class Postgres:
@@ -72,8 +72,9 @@ class Postgres:
             return [] if cursor.rownumber is None else cursor.fetchall()
         except psycopg.Error as error:
             cause = str(error).partition("\n")[0]
-            if self._connection is None or self._connection.closed or _is_passing(error):
-                self.close()
+            is_lost = self._connection is None or self._connection.closed
+            self.close()  # A new connection also gets whatever settings the operator has put right.
+            if is_lost or _is_passing(error):
                 raise Interrupted(f"the store cannot be reached: {cause}") from error
             raise failed(cause) from error
 
