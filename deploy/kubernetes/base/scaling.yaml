@@ -5,7 +5,7 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: bnserve}
   minReplicas: 3
-  # Each takes one of PostgreSQL's connections.
+  # Each takes two of PostgreSQL's connections.
   maxReplicas: 20
   metrics:
     - type: Resource
