@@ -1,13 +1,13 @@
 """The CPU back end. Importing it compiles every kernel, or loads it from the cache.
 
-device     the `Device` protocol on NumPy arrays
-launch     the one compiled call, which orders an operation's steps
-pool       threads
-tiles      the work on one tile, and the per-channel algebra
-reduce     the loops that sum
-affine     the loops that write
-plan, job  how a tensor is cut up, and what a call carries
-elements, simd, memory, system, compile     the vocabulary in which those are written
+device, shortcut   the `Device` protocol on NumPy arrays, and a quicker way for the usual call
+planning, call     how a tensor is cut into tiles; Python's side of the compiled call
+launch, pool       the compiled call, and the threads that share its tiles
+tiles              the steps on one tile, with the per-channel algebra
+sums, reduce       the first pass
+stream, affine     the second pass
+plan, job, columns                        what those share
+elements, simd, memory, system, compile   the vocabulary in which they are written
 """
 
 from bnserve_kernels.cpu import shortcut

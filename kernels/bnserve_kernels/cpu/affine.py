@@ -35,20 +35,22 @@ from bnserve_kernels.cpu.simd import LANES, Lanes, astype, multiply_add, read, s
 # float32, and A·dy + B·(x − MEAN) + C in float64.
 A, B, C, MEAN, X_SCALE, DY_SCALE = range(0, 6 * PITCH, PITCH)
 TERMS_SIZE = 6 * PITCH
+NARROW_TERMS = MEAN + PITCH
+"""Where the float32 terms follow the float64 ones."""
 _LARGEST = float(np.finfo(np.float32).max)
 
 Terms = tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]
 
 
 @inline
-def _single(value: float) -> float:
-    """Ready to be stored as a float32: a NaN loses its payload, which `store` cannot round."""
+def _plain(value: float) -> float:
+    """The same, but a NaN loses its payload, which rounding to bfloat16 could carry away."""
     return value if value == value else math.nan
 
 
 @inline
 def _clamp(value: float) -> float:
-    return math.copysign(_LARGEST, value) if _LARGEST < abs(value) < math.inf else _single(value)
+    return math.copysign(_LARGEST, value) if _LARGEST < abs(value) < math.inf else _plain(value)
 
 
 @inline
@@ -76,7 +78,7 @@ def narrow(operation: int, channels: int, wide: Doubles, table: Doubles) -> None
         terms[B + channel] = _clamp(b / scale)
         # No x is closer to the mean than `nearest`, so the rest of the mean can move into c.
         rest = 0.0 if mean == nearest else b * (mean - nearest)
-        terms[C + channel] = _single(wide[C + channel] - rest)
+        terms[C + channel] = _plain(wide[C + channel] - rest)
     for channel in range(channels if not operation & NORMALIZE else 0):
         scale = _prescale(wide[A + channel], 0.0)
         terms[DY_SCALE + channel], terms[A + channel] = scale, _clamp(wide[A + channel] / scale)

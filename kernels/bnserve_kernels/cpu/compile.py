@@ -159,7 +159,7 @@ _DISPATCHERS: list[Any] = []
 
 
 @functools.cache
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     """One folder for each version of the sources and each CPU, so that nothing in it goes stale."""
     build = hashlib.sha256(repr((sys.version, numba.__version__, CPU_NAME, CPU_FEATURES)).encode())
     for source in [Path(formulas.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
@@ -174,10 +174,10 @@ class _Locator(caching.UserWideCacheLocator):  # type: ignore[misc]
         return cls(function, file)
 
     def get_cache_path(self) -> str:
-        return str(_cache_folder())
+        return str(cache_folder())
 
     def get_source_stamp(self) -> str:
-        return _cache_folder().name
+        return cache_folder().name
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]

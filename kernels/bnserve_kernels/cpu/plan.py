@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     """Elements of the inner axis in a tile."""
     slabs: int
     depth: int
-    """Rows that are summed in registers."""
+    """Rows that are summed in registers before the table is touched."""
     sum_ahead: int
     write_ahead: int
     """How many elements ahead each pass prefetches."""

@@ -17,6 +17,8 @@ _SHARED = 256 * _KIB
 """Less work than this many bytes of float32 is over before another core would have helped."""
 _CACHED = 256 * _KIB
 """The bytes of a tile that is to stay in the L2 cache, beside its output and the next tile."""
+_NEAR = 8 * _MIB
+"""Inputs no larger than this are likely to be in some cache already."""
 _STREAMED = 48 * _MIB
 """Inputs and output larger than this together are gone from the cache by the end of the call."""
 _STRETCH = 2 * _KIB
@@ -32,7 +34,7 @@ def plan_of(layout: Layout, operation: int) -> Plan:
     sums, inputs = bool(operation & REDUCTIONS), 2 if operation & GRADIENT_SUMS else 1
     # A half takes as long as a float32.
     shared = size * max(1, 4 // itemsize) >= _SHARED
-    streamed = size * (inputs + 1) > _STREAMED
+    near, streamed = size * inputs <= _NEAR, size * (inputs + 1) > _STREAMED
     # More tiles balance better and fewer cost less, so their number grows as the root of the size.
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
 
@@ -42,27 +44,33 @@ def plan_of(layout: Layout, operation: int) -> Plan:
         if outer < 4 * slabs:
             pieces = max(1, min(slabs, inner // 1024))
     else:
-        width = WIDTH if streamed or not sums else WIDTH // 2
+        # Terms that fell out of the L1 cache would queue behind the loads from memory.
+        width = WIDTH // 2 if streamed and itemsize == 8 else WIDTH
         group, slabs = _cut_columns(outer, channels, inner, itemsize, tiles, width)
         fold = _fold(outer, channels * inner) if group >= channels > 0 else 1
     rows = _even_part(outer, divide_up(slabs, pieces), fold)
     length = min(inner, _even_part(inner, pieces, 2 * LANES))
     slabs = max(1, divide_up(outer, rows) * divide_up(inner, length))
-
     stride, stretch = channels * inner * fold, max(1, min(group, channels) * length * fold)
-    if planar:
-        depth = max(1, min(8, (512 if itemsize == 8 else 4096) // length))
-        depth = 1 if length * itemsize >= _KIB else depth
-    else:
-        depth = 8 if stretch * itemsize * inputs < 2 * _KIB else 4
 
-    def ahead(rows: int, distance: int) -> int:
-        if rows == 1 and (stretch == stride or stretch * itemsize >= 32 * _KIB):
+    def ahead(distance: int) -> int:
+        """The elements that lie between one and what the loops reach `distance` bytes later."""
+        if stretch == stride or stretch * itemsize >= max(32 * _KIB, 4 * distance):
             return distance // itemsize
-        return max(rows, divide_up(distance // itemsize, stretch)) * stride
+        return divide_up(distance // itemsize, stretch) * stride
 
-    # While it writes one group, a core can load the next. Halves leave time for that as they sum.
-    overlap = sums and slabs == 1 and streamed and itemsize > 2
+    if not planar:
+        depth, sum_ahead = (8, 512 // itemsize) if near else (4, ahead(2 * _KIB // inputs))
+    elif length * itemsize >= _KIB:
+        depth, sum_ahead = 1, ahead(4 * _KIB // inputs)
+    else:
+        depth = 4 if itemsize == 8 else 8
+        sum_ahead = 512 // itemsize if near else depth * stride
+    write_ahead = ahead(8 * _KIB // inputs**2 if streamed else 2 * _KIB // inputs)
+    if streamed and sums and slabs == 1 and itemsize > 2:
+        # Load the next group while writing this one. Halves leave time for that as they are summed.
+        write_ahead = stretch
+
     return Plan(
         variant=FLOATS.index(layout.dtype) | PLANAR * planar,
         outer=outer,
@@ -75,8 +83,8 @@ def plan_of(layout: Layout, operation: int) -> Plan:
         length=length,
         slabs=slabs,
         depth=depth,
-        sum_ahead=ahead(depth, 4 * _KIB),
-        write_ahead=stretch if overlap else ahead(1, (4 if streamed else 2) * _KIB),
+        sum_ahead=sum_ahead,
+        write_ahead=write_ahead,
         shared=shared,
         streamed=streamed,
     )
@@ -95,7 +103,7 @@ def _cut_planes(outer: int, channels: int, plane: int, tiles: int, sums: bool) -
 def _cut_columns(
     outer: int, channels: int, inner: int, itemsize: int, tiles: int, width: int
 ) -> tuple[int, int]:
-    """(group, slabs) for tiles of at most `width` columns."""
+    """(group, slabs) for a matrix. Whole rows are quicker, so there are as few groups as can be."""
     groups = max(1, divide_up(channels, width // inner // LANES * LANES))
     # Each slab pays for its own sums and terms, which a few rows would not repay.
     most_slabs = outer * inner // 256 * 2
@@ -113,7 +121,7 @@ def _fold(rows: int, width: int) -> int:
         row = divide_up(columns, LANES) + 1 if columns >= LANES else 10
         return rows / fold * row + (32 + 0.75 * columns if fold > 1 else 0)
 
-    return min(range(1, max(1, min(rows, WIDTH // 4 // width)) + 1), key=cost)
+    return min(range(1, max(1, min(rows, 256 // width)) + 1), key=cost)
 
 
 def _even_part(total: int, parts: int, multiple: int) -> int:

@@ -19,6 +19,7 @@ from bnserve_kernels.cpu.plan import (
     READS_X,
     Block,
     Plan,
+    divide_up,
 )
 from bnserve_kernels.cpu.simd import (
     LANES,
@@ -81,17 +82,19 @@ def bank(variant: int, sums: Doubles, more: float) -> None:
 
 @inline
 def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
-    lanes, depth = lanes_in(variant, block), block.depth
-    for top in range(0, block.rows, depth):
+    # The rows of a chain lie far apart, so that each place in it reads memory in order.
+    lanes, gap = lanes_in(variant, block), divide_up(block.rows, block.depth)
+    for top in range(gap):
+        depth = divide_up(block.rows - top, gap)
         for left in range(0, block.length, LANES):
             # The last vector of a row steps back over the one before, to stay inside the row.
             column = min(left, block.length - lanes)
             shift, sums = read(table + SHIFT + column, LANES), (splat(0.0), splat(0.0), splat(0.0))
             at = block.start + top * block.stride + column
-            for _ in range(min(depth, block.rows - top)):
+            for _ in range(depth):
                 fetch(variant, job, at + block.ahead)
                 sums = _add(variant, job, sums, shift, at, lanes, 0)
-                at += block.stride
+                at += gap * block.stride
             fresh = lanes_between(left - column, lanes)
             _bank_lanes(variant, table + TOTAL + column, sums[0], fresh)
             _bank_lanes(variant, table + PRODUCTS + column, sums[1], fresh)

@@ -15,6 +15,7 @@ from bnserve_kernels.cpu.memory import (
     LINE,
     Bytes,
     Doubles,
+    Pointer,
     address,
     copy_bytes,
     fence,
@@ -30,7 +31,8 @@ _buffer = stack(types.uint8, 4 * _CHUNK)
 
 
 @inline
-def _line(source: Bytes) -> Bytes:
+def _line(source: Bytes) -> Pointer:
+    """As 16 lanes, which are one cache line."""
     return pointer_to(np.uint32, source)
 
 
@@ -56,7 +58,7 @@ def _send(out: Bytes, buffer: Bytes, begin: int, end: int) -> int:
 def stream_block(variant: int, job: Job, block: Block, table: Doubles) -> None:
     buffer, out, size = _buffer(), job.out, itemsize(variant)
     most = _CHUNK // size
-    runs = max(1, most // block.length)
+    runs = max(1, most // block.length) if block.length == block.run_stride else 1
     begin = end = 0  # The bytes of out that wait in the buffer.
     for row in range(block.rows):
         for run in range(0, block.runs, runs):

@@ -6,15 +6,15 @@ import numpy as np
 from numba import types
 
 from bnserve_kernels import formulas
-from bnserve_kernels.cpu.affine import MEAN, TERMS_SIZE, A, B, C, narrow, write_block
+from bnserve_kernels.cpu.affine import MEAN, NARROW_TERMS, TERMS_SIZE, A, B, C, narrow, write_block
+from bnserve_kernels.cpu.columns import columns_of, spread
 from bnserve_kernels.cpu.compile import inline, native
 from bnserve_kernels.cpu.job import FROZEN_GRADIENT, MOMENTS, NORMALIZE, Job
-from bnserve_kernels.cpu.memory import Doubles, Pointer, address, copy_bytes, pointer_to, stack
+from bnserve_kernels.cpu.memory import Doubles, address, pointer_to, stack
 from bnserve_kernels.cpu.plan import (
     DTYPE,
     FLOAT64,
     PITCH,
-    PLANAR,
     Block,
     Plan,
     Tile,
@@ -22,19 +22,12 @@ from bnserve_kernels.cpu.plan import (
     sample_of,
     tile_at,
 )
-from bnserve_kernels.cpu.reduce import (
-    COUNT,
-    LOST,
-    PRODUCTS,
-    SHIFT,
-    TABLE_SIZE,
-    TOTAL,
-    bank,
-    sum_block,
-)
+from bnserve_kernels.cpu.reduce import COUNT, PRODUCTS, TABLE_SIZE, TOTAL
 from bnserve_kernels.cpu.stream import stream_block
+from bnserve_kernels.cpu.sums import merge_slabs, sum_blocks, sum_slab
 
-# The steps of an operation, in order.
+# The steps of an operation, in order: guess the means to sum about, sum, settle the per-channel
+# results, write the output.
 GUESS, SUM, SETTLE, WRITE = 1, 2, 4, 8
 
 for _formula in (
@@ -46,115 +39,8 @@ for _formula in (
 ):
     inline(_formula)
 
-_scratch = stack(types.float64, TABLE_SIZE + TERMS_SIZE)
-
-
-@inline
-def _spread(plan: Plan, channels: int, columns: int, row: Pointer) -> None:
-    """Turn a row of one value for each channel into one for each column."""
-    inner = 1 if plan.variant & PLANAR else plan.inner
-    for channel in range(channels - 1 if inner > 1 else -1, -1, -1):
-        value = row[channel]
-        for column in range(channel * inner, (channel + 1) * inner):
-            row[column] = value
-    done = channels * inner
-    while done < columns:
-        more = min(done, columns - done)
-        copy_bytes(row + done, row, address(row + more) - address(row))
-        done += more
-
-
-@inline
-def _gather(plan: Plan, channels: int, columns: int, row: Doubles) -> None:
-    """Turn a row of one sum for each column into one for each channel, folds first and pairwise."""
-    inner = 1 if plan.variant & PLANAR else plan.inner
-    width = channels * inner
-    while columns > width:
-        upper = columns // width // 2 * width
-        columns -= upper
-        for column in range(upper):
-            row[column] += row[columns + column]
-    for channel in range(channels if inner > 1 else 0):
-        total = 0.0
-        for column in range(channel * inner, (channel + 1) * inner):
-            total += row[column]
-        row[channel] = total
-
-
-@inline
-def _columns(plan: Plan, block: Block) -> int:
-    return block.runs if plan.variant & PLANAR else block.length
-
-
-@inline
-def _sum_rows(job: Job) -> range:
-    return range(0, LOST if job.mask else COUNT, PITCH)
-
-
-@native
-def _clear(plan: Plan, job: Job, columns: int, table: Doubles) -> None:
-    for row in _sum_rows(job):
-        for column in range(columns):
-            table[row + column] = 0.0
-        for column in range(columns if plan.variant & DTYPE == FLOAT64 else 0):
-            table[LOST + row + column] = 0.0
-
-
-@native
-def _restore(plan: Plan, job: Job, columns: int, table: Doubles) -> None:
-    """Give back to the sums what rounding dropped, which is NaN beside an infinite one."""
-    for row in _sum_rows(job):
-        for at in range(row, row + columns if plan.variant & DTYPE == FLOAT64 else 0):
-            table[at] += table[LOST + at] if math.isfinite(table[at]) else 0.0
-
-
-@native
-def _sum(plan: Plan, job: Job, tile: Tile, block: Block, rest: Block, table: Doubles) -> None:
-    """Leave in the table one column of sums for each channel, taken about `job.mean`."""
-    columns = _columns(plan, block)
-    for channel in range(tile.channels):
-        shift = job.mean[tile.first + channel]
-        lost = job.operation & MOMENTS and not math.isfinite(shift)
-        table[SHIFT + channel] = 0.0 if lost else shift
-    _spread(plan, tile.channels, columns, table + SHIFT)
-    _clear(plan, job, columns, table)
-    sum_block(plan, job, block, table)
-    if rest.rows:
-        sum_block(plan, job, rest, table)
-    _restore(plan, job, columns, table)
-    for row in _sum_rows(job):
-        _gather(plan, tile.channels, columns, table + row)
-
-
-@inline
-def _partials(plan: Plan, job: Job, tile: Tile, slab: int, row: int) -> Doubles:
-    return job.partials + ((slab * 3 + row // PITCH) * plan.channels + tile.first)
-
-
-@native
-def _sum_slab(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
-    whole, rest = blocks_of(plan, tile, plan.sum_ahead)
-    _sum(plan, job, tile, whole, rest, table)
-    if plan.slabs > 1:
-        for row in _sum_rows(job):
-            partials = _partials(plan, job, tile, tile.slab, row)
-            for channel in range(tile.channels):
-                partials[channel] = table[row + channel]
-
-
-@native
-def _merge_slabs(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
-    if plan.slabs > 1:
-        _clear(plan, job, tile.channels, table)
-        for row in _sum_rows(job):
-            for slab in range(plan.slabs):
-                partials = _partials(plan, job, tile, slab, row)
-                for channel in range(tile.channels):
-                    bank(plan.variant, table + row + channel, partials[channel])
-        _restore(plan, job, tile.channels, table)
-    if job.mask:
-        for channel in range(tile.channels):
-            job.counts[tile.first + channel] = table[COUNT + channel]
+_table = stack(types.float64, TABLE_SIZE)
+"""Holds the sums, and then the terms."""
 
 
 @native
@@ -180,19 +66,20 @@ def _guess_means(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
     for channel in range(tile.channels):
         job.mean[tile.first + channel] = 0.0
     sample = sample_of(plan, tile)
-    _sum(plan, job, tile, sample, Block(0, 0, 0, 0, 0, 0, 0, 0), table)
+    sum_blocks(plan, job, tile, sample, Block(0, 0, 0, 0, 0, 0, 0, 0), table)
     count = sample.rows * sample.runs * sample.length // tile.channels
     _set_moments(plan, job, tile, count, table)
 
 
 @inline
 def _settle_moments(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
+    """Sum again about the mean where the guess was too far from it."""
     for attempts_left in (2, 1, 0):
-        _merge_slabs(plan, job, tile, table)
+        merge_slabs(plan, job, tile, table)
         if not _set_moments(plan, job, tile, job.values, table) or not attempts_left:
             return
         for slab in range(plan.slabs):
-            _sum_slab(plan, job, Tile(tile.first, tile.channels, slab), table)
+            sum_slab(plan, job, Tile(tile.first, tile.channels, slab), table)
 
 
 @inline
@@ -206,7 +93,7 @@ def _factors(job: Job, channel: int) -> tuple[float, float, float]:
 
 @native
 def _settle_gradients(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
-    _merge_slabs(plan, job, tile, table)
+    merge_slabs(plan, job, tile, table)
     for at in range(tile.channels):
         channel = tile.first + at
         job.dscale[channel] = table[PRODUCTS + at] * _factors(job, channel)[0]
@@ -244,16 +131,16 @@ def _set_terms(job: Job, tile: Tile, terms: Doubles) -> None:
 @native
 def _write(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
     blocks = blocks_of(plan, tile, plan.write_ahead)
-    columns = _columns(plan, blocks[0])
+    columns = columns_of(plan, blocks[0])
     _set_terms(job, tile, table)
     if plan.variant & DTYPE == FLOAT64:
         for row in range(A, MEAN + 1, PITCH):
-            _spread(plan, tile.channels, columns, table + row)
+            spread(plan, tile.channels, columns, table + row)
     else:
-        narrow(job.operation, tile.channels, table, table + TABLE_SIZE)
-        table = table + TABLE_SIZE
+        narrow(job.operation, tile.channels, table, table + NARROW_TERMS)
+        table = table + NARROW_TERMS
         for row in range(0, TERMS_SIZE, PITCH):
-            _spread(plan, tile.channels, columns, pointer_to(np.float32, table) + row)
+            spread(plan, tile.channels, columns, pointer_to(np.float32, table) + row)
     in_place = address(job.out) in (address(job.x), address(job.dy))
     for block in blocks:
         if block.rows and plan.streamed and not in_place:
@@ -265,11 +152,11 @@ def _write(plan: Plan, job: Job, tile: Tile, table: Doubles) -> None:
 @native
 def work_on(plan: Plan, job: Job, steps: int, task: int) -> None:
     """Take one tile through `steps`. Tasks count the groups of slab 0, of slab 1, and so on."""
-    tile, table = tile_at(plan, task % plan.groups, task // plan.groups), _scratch()
+    tile, table = tile_at(plan, task % plan.groups, task // plan.groups), _table()
     if steps & GUESS:
         _guess_means(plan, job, tile, table)
     if steps & SUM:
-        _sum_slab(plan, job, tile, table)
+        sum_slab(plan, job, tile, table)
     if steps & SETTLE:
         if job.operation & MOMENTS:
             _settle_moments(plan, job, tile, table)
