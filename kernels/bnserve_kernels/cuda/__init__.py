@@ -63,13 +63,13 @@ def memory_total() -> int:
 def _open() -> "Cuda":
     try:
         from bnserve_kernels.cuda.device import Cuda
-        from bnserve_kernels.cuda.runtime import Runtime
+        from bnserve_kernels.cuda.runtime import runtime
     except (ImportError, AttributeError) as error:
         # Under a NumPy that it does not support, numba-cuda fails with an AttributeError.
         message = f"CUDA needs numba-cuda: pip install 'bnserve[cuda]' ({error})"
         raise FailedPrecondition(message, "NO_CUDA") from error
     try:
-        return Cuda(Runtime())
+        return Cuda(runtime())
     except (Error, RuntimeError, OSError) as error:
         message = f"no usable NVIDIA GPU: {str(error).splitlines()[0]}"
         raise FailedPrecondition(message, "NO_GPU") from error

@@ -1,11 +1,12 @@
-"""What the host tells a kernel. Every field is 8 bytes wide, so a launch packs them in order."""
+"""What the host tells a kernel."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import struct
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from bnserve_kernels.arrays import FLOATS, INTEGERS
+from bnserve_kernels.arrays import FLOATS, INTEGERS, DType
 
 DTYPES = FLOATS + INTEGERS
 """A dtype's *kind* is its place here."""
@@ -13,15 +14,21 @@ KINDS = {dtype: kind for kind, dtype in enumerate(DTYPES)}
 F16, BF16, F32, F64 = range(len(FLOATS))
 I64 = KINDS[np.dtype(np.int64)]
 KIND_BITS = 4
-"""A per-channel vector is passed as `address << KIND_BITS | kind`, or as 0 if it is absent."""
+
+REDUCE, WRITE, BACKWARD, MASKED, FIXED = 1, 2, 4, 8, 16
+"""The flags of an operation. `FIXED` is Backward through statistics that are constants."""
 
 THREADS = 256
 VECTOR_BYTES = 16
 RECORD_BYTES = 32
 """Four float64: one channel's partial sums, or its coefficients."""
-COUNTER_BYTES = 32
-MOST_ROUNDS = 4096
-COPY_RANK = 6
+LETTER_BYTES = 64
+"""A record on its way from one block to another."""
+CHANNELS_TABLE = 0
+"""Where shared memory has a record for each channel: its parameters, and later its coefficients."""
+
+Long = Annotated[int, "64 bits"]
+"""A plain int is passed in 32 bits, which halves the work of computing with it."""
 
 
 class Machine(NamedTuple):
@@ -31,8 +38,17 @@ class Machine(NamedTuple):
     """In a block."""
     warp: int
     multiprocessors: int
+    shared_bytes: int
+    """Of one multiprocessor."""
     cache_bytes: int
     memory_bytes: int
+
+
+class Grid(NamedTuple):
+    blocks: int
+    together: int
+    """Consecutive blocks that wait for each other."""
+    shared_bytes: int
 
 
 class Variant(NamedTuple):
@@ -46,11 +62,13 @@ class Variant(NamedTuple):
     ragged: int
     """Whether a vector can count in part: there is a mask, or a strip's edge falls inside one."""
     lanes: int
-    """Elements in one load."""
+    """Elements in a vector."""
     slots: int
     """Channels that a thread can meet: 1 in planes, and otherwise one for each lane."""
+    group: int
+    """Steps in one trip round a loop."""
     depth: int
-    """Loads from each tensor that a thread has in flight."""
+    """Trips whose vectors are in flight."""
     threads: int
     warp: int
     blocks: int
@@ -60,94 +78,129 @@ class Variant(NamedTuple):
 class Tiling(NamedTuple):
     """The tensor as rows of `fold` × channels × inner elements, cut into strips of channels."""
 
-    size: int
-    channels: int
-    inner: int
+    size: Long
+    channels: Long
+    inner: Long
+    pitch: Long
+    """Elements from one row to the next."""
     fold: int
     """Rows of a narrow tensor are joined until they are a whole number of vectors."""
     strip: int
     """Channels in a strip."""
-    across: int
+    across: Long
     """Vectors that cover one row of a strip."""
     active: int
     """Threads that load a vector in one step."""
+    pieces: int
+    """Vectors that a plane can touch."""
     items: int
-    """Partial sums that a block's threads hold for each channel."""
+    """Records that a block's threads leave for each channel."""
+    team_bits: int
+    """log₂ of the threads that add up one channel's records."""
 
 
 class Walk(NamedTuple):
-    """How `parts` blocks share a strip. Part p starts at step p·`spacing`."""
+    """How `parts` blocks share a strip. Part p takes steps p·`spacing` + i·`stride`."""
 
     parts: int
     spacing: int
-    trips: int
-    """Each is `depth` steps."""
-    jump: int
-    """Elements in the whole rows between a thread's steps."""
-    slide: int
-    """Elements along the row, besides."""
+    stride: int
+    steps: int
+    stages: int
+    """Steps that the block's ring in shared memory holds."""
+    ring: int
+    """Its offset there."""
+    whole: Long
+    """Times that the strip's vectors fill `stride` steps."""
+    rest: Long
+    """Vectors left over."""
+    jump: Long
+    """Elements from one of a thread's vectors to its next."""
+    slide: Long
+    """The part of that which is along the row."""
+    turn: Long
+    """From this far along a row, the slide runs on into the next."""
+    long_jump: Long
+    """The jump in that case."""
 
 
 class Schedule(NamedTuple):
-    """The order of blocks: round after round of reducers, then mergers, then writers."""
+    """What each block does, and what it waits for."""
 
     strips: int
-    """Strips in a round."""
-    rounds: int
     reducers: int
     mergers: int
-    writers: int
-    merge_lag: int
-    """Rounds by which the mergers trail the reducers."""
-    write_lag: int
+    together: int
+    """Whether a strip's reducers keep their input on the chip, and go on to merge and write."""
+    local: int
+    """Whether the block that finishes a channel's sums is the one that needs them."""
     share: int
-    """Channels for each merger."""
-    then_write: int
-    """Whether a reducer that has a strip to itself goes on to write it."""
-    reread: int
-    """Whether reducers should leave what they read in the cache."""
+    """Channels that a block merges."""
+    span: int
+    """Threads that collect one channel's parts."""
+    team_bits: int
+    """log₂ of those that then add them up."""
+    totals: Long
+    """The first letter that holds a whole channel's sums. Those before it hold parts."""
+    sums_table: int
+    """An offset into shared memory."""
+    prefetch: int
+    """Steps of a later strip that a block fetches into the L2 cache before it waits."""
+    lookahead: int
+    """Strips from this one to that."""
 
 
 class Tensors(NamedTuple):
     """Addresses, or 0."""
 
-    x: int
-    dy: int
-    mask: int
-    out: int
-    partials: int
-    counters: int
+    mail: Long
+    stamp: Long
+    """Marks this launch's letters."""
+    out: Long
+    mask: Long
+    x: Long
+    dy: Long
 
 
 class Statistics(NamedTuple):
-    """Per-channel inputs as tagged addresses, and outputs as plain ones."""
+    """The addresses of per-channel inputs, or 0, and where the per-channel results go."""
 
-    mean: int
-    variance: int
-    scale: int
-    bias: int
-    dscale: int
-    dbias: int
-    counts: int
-    count: float
-    """Every channel's count, where `counts` is absent."""
+    scale: Long
+    bias: Long
+    mean: Long
+    variance: Long
+    dscale: Long
+    dbias: Long
+    counts: Long
     epsilon: float
+    results: Long
+    """Float64 vectors: those of the first pass, if there is one, then those of the second."""
+    counted: Long
+    """Where the first pass writes int64 counts, or 0."""
+    kinds: int
+    """Of the inputs, `KIND_BITS` each."""
     epsilon_outside: int
-    training: int
-    reduced: int
-    """Two float64 vectors: mean and variance, or dscale and dbias."""
-    counted: int
-    """One int64 vector."""
-    derived: int
-    """inv_std, or dmean and dvariance."""
+    operation: int
 
 
-class Strided(NamedTuple):
-    """One side of a copy."""
+class Axis(NamedTuple):
+    """One axis of a copy, with its strides in bytes."""
 
-    address: int
-    kind: int
-    strides: tuple[int, ...]
+    size: Long
+    read: Long
+    write: Long
+
+
+class Copy(NamedTuple):
+    source: Long
+    target: Long
+    source_kind: int
+    target_kind: int
+
+
+COPY_RANK = 5
+BATCHNORM_GROUPS = Tiling, Walk, Walk, Schedule, Tensors, Statistics
+COPY_GROUPS = (Copy,) + (Axis,) * COPY_RANK
 
 
 class Entry(NamedTuple):
@@ -155,7 +208,24 @@ class Entry(NamedTuple):
 
     name: str
     function: Callable[..., None]
-    example: tuple[Any, ...]
-    """Arguments of the right types."""
+    groups: tuple[Any, ...]
+    """The types of its arguments."""
     threads: int
     blocks: int
+
+
+def kinds_of(dtypes: Iterable[DType | None]) -> int:
+    kinds = enumerate(dtypes)
+    return sum(KINDS[dtype] << KIND_BITS * place for place, dtype in kinds if dtype is not None)
+
+
+def codes(group: Any) -> str:
+    """The type of each field of `group`, as `struct` and NumPy both write it."""
+    return "".join(
+        {int: "i", Long: "q", float: "d"}[kind] for kind in group.__annotations__.values()
+    )
+
+
+def packing(*groups: Any) -> struct.Struct:
+    """The layout of `groups` among a kernel's arguments, padded so that more can follow."""
+    return struct.Struct("".join(map(codes, groups)) + "0q")

@@ -1,40 +1,39 @@
 """The `Device` protocol on a GPU. Each operation is one launch, which nothing waits for."""
 
-import functools
-import struct
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bnserve_kernels import checks
-from bnserve_kernels.arrays import FLOAT64, Shape
-from bnserve_kernels.cuda.arguments import DTYPES, F64, I64, KIND_BITS, KINDS
+from bnserve_kernels.cuda.arguments import (
+    BACKWARD,
+    DTYPES,
+    FIXED,
+    I64,
+    MASKED,
+    REDUCE,
+    WRITE,
+    kinds_of,
+)
 from bnserve_kernels.cuda.array import DeviceArray
+from bnserve_kernels.cuda.launch import Launch, launch_for
 from bnserve_kernels.cuda.placement import Placement
-from bnserve_kernels.cuda.plan import BACKWARD, MASKED, REDUCE, WRITE, Plan, plan_for
-from bnserve_kernels.cuda.runtime import Runtime
 from bnserve_kernels.device import Buffer, Epsilon
-from bnserve_kernels.layout import Layout, dense_strides
 from bnserve_kernels.results import Count, simplest
 
 if TYPE_CHECKING:
     from bnserve_kernels.batch import Batch
 
-_CALL = struct.Struct("6q7q2d5q")
-"""`Tensors` and `Statistics`."""
-_NO_SUMS = 0, None, None
+_VECTORS, _VARIANCE = 7, 3
+"""How many vectors `Statistics` has, and which is the variance."""
 
 
 class Cuda(Placement):
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
-        self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
-
     def warm(self) -> None:
         self.runtime.warm()
 
     def moments(self, batch: "Batch") -> tuple[Count, Buffer, Buffer]:
-        count, (mean, variance) = self._run(REDUCE, batch, 2, (None,) * 4, (0.0, False))
+        count, mean, variance = self._run(REDUCE, batch, [], (0.0, False))
         return count, mean, variance
 
     def normalize(
@@ -47,19 +46,19 @@ class Cuda(Placement):
         epsilon: Epsilon,
         y: Buffer,
     ) -> Buffer:
-        return self._run(WRITE, batch, 1, (mean, variance, scale, bias), epsilon, y)[1][0]
+        return self._run(WRITE, batch, [scale, bias, mean, variance], epsilon, y)[1]
 
     def forward(
         self, batch: "Batch", scale: Buffer | None, bias: Buffer | None, epsilon: Epsilon, y: Buffer
     ) -> tuple[Count, Buffer, Buffer, Buffer]:
-        count, vectors = self._run(REDUCE | WRITE, batch, 3, (None, None, scale, bias), epsilon, y)
-        return count, vectors[0], vectors[1], vectors[2]
+        count, mean, variance, inv_std = self._run(REDUCE | WRITE, batch, [scale, bias], epsilon, y)
+        return count, mean, variance, inv_std
 
     def gradient_sums(
         self, batch: "Batch", mean: Buffer, variance: Buffer, epsilon: Epsilon
     ) -> tuple[Count, Buffer, Buffer]:
-        given = mean, variance, None, None
-        count, (dscale, dbias) = self._run(BACKWARD | REDUCE, batch, 2, given, epsilon)
+        given = [None, None, mean, variance]
+        count, dscale, dbias = self._run(BACKWARD | REDUCE, batch, given, epsilon)
         return count, dscale, dbias
 
     def input_gradient(
@@ -72,7 +71,10 @@ class Cuda(Placement):
         sums: tuple[Count, Buffer, Buffer],
         dx: Buffer,
     ) -> None:
-        self._run(BACKWARD | WRITE, batch, 0, (mean, variance, scale, None), epsilon, dx, sums)
+        count, dscale, dbias = sums
+        counts = np.full(batch.layout.channel_shape, count) if type(count) is int else count
+        given = [scale, None, mean, variance, dscale, dbias, counts]
+        self._run(BACKWARD | WRITE, batch, given, epsilon, dx)
 
     def backward(
         self,
@@ -84,82 +86,43 @@ class Cuda(Placement):
         training: bool,
         dx: Buffer,
     ) -> tuple[Buffer, Buffer, Buffer | None, Buffer | None]:
-        operation, given = BACKWARD | REDUCE | WRITE, (mean, variance, scale, None)
-        _, vectors = self._run(operation, batch, 2 if training else 4, given, epsilon, dx)
-        dscale, dbias, dmean, dvariance = vectors + [None, None] if training else vectors
+        operation, given = BACKWARD | REDUCE | WRITE, [scale, None, mean, variance]
+        if training:
+            _, dscale, dbias = self._run(operation, batch, given, epsilon, dx)
+            return dscale, dbias, None, None
+        _, dscale, dbias, dmean, dvariance = self._run(operation | FIXED, batch, given, epsilon, dx)
         return dscale, dbias, dmean, dvariance
-
-    def _prepare(self, layout: Layout, operation: int) -> tuple[Plan | None, Any, Shape]:
-        """(plan, kernel, strides of a per-channel vector)."""
-        shape = layout.channel_shape
-        strides = dense_strides(shape, tuple(range(len(shape))), FLOAT64.itemsize)
-        if not layout.channels:
-            return None, None, strides
-        plan = plan_for(self.runtime.machine, layout, operation)
-        return plan, self.runtime.kernel(plan.variant), strides
 
     def _run(
         self,
         operation: int,
         batch: "Batch",
-        rows: int,
-        given: tuple[Buffer | None, ...],
+        given: list[Any],
         epsilon: Epsilon,
         out: Buffer | None = None,
-        sums: tuple[Count, Buffer | None, Buffer | None] | None = None,
-    ) -> tuple[Count, list[Buffer]]:
-        """Launch on the `given` (mean, variance, scale, bias): (count, `rows` new vectors)."""
-        runtime, layout, x, dy, mask = self.runtime, batch.layout, batch.x, batch.dy, batch.mask
-        if type(given[1]) is np.ndarray:
-            checks.not_negative("variance", given[1])
-        plan, kernel, strides = self._prepared(layout, operation + MASKED * (mask is not None))
-        count: Any = layout.outer * layout.inner
-        counted = bool(mask is not None and operation & REDUCE)
-        row = layout.channels * FLOAT64.itemsize
-        results = runtime.pool.take((rows + counted) * row)
-        first = results.address
+    ) -> list[Any]:
+        """[count, *results]. `given` are the leading vectors of `Statistics`, on either side."""
+        x, dy, mask = batch.x, batch.dy, batch.mask
+        given += [None] * (_VECTORS - len(given))
+        if type(given[_VARIANCE]) is np.ndarray:
+            checks.not_negative("variance", given[_VARIANCE])
+        launch = launch_for(batch.layout, operation if mask is None else operation | MASKED)
+        vectors = [self.upload(v) if type(v) is np.ndarray else v for v in given]
+        arrays = out, mask, x, dy, *vectors
+        addresses = [array.address if array else 0 for array in arrays]
+        with self.runtime.ordered_with({array.stream for array in arrays if array}):
+            results = launch.queue(addresses, kinds_of(v and v.dtype for v in vectors), epsilon)
 
-        # Whatever is uploaded must live until the launch is queued.
-        arrays = [x, dy, mask, out, *given]
-        if sums is not None:
-            count = sums[0]
-            arrays += sums[1], sums[2], None if type(count) is int else count
-        addresses, streams = [0] * 11, set()
-        for index, array in enumerate(arrays):
-            if array is not None:
-                if type(array) is not DeviceArray:
-                    arrays[index] = array = self.upload(array)
-                address = array.address
-                addresses[index] = (
-                    address << KIND_BITS | KINDS[array.dtype] if 3 < index < 10 else address
-                )
-                if array.stream:
-                    streams.add(array.stream)
-        if operation & REDUCE:
-            at = 8 if operation & BACKWARD else 4
-            addresses[at : at + 2] = first << KIND_BITS | F64, (first + row) << KIND_BITS | F64
-            addresses[10] = first + rows * row if counted else 0
+        if out.for_host if out else x.for_host or (dy and dy.for_host):
+            return self._on_host(launch, results.address)
+        if not launch.counted:
+            return [launch.count, *launch.vectors(results)]
+        place = results.address + launch.counted, launch.shape, launch.strides
+        return [DeviceArray(results, *place, DTYPES[I64]), *launch.vectors(results)]
 
-        if plan is not None:
-            partials = runtime.pool.take(plan.partials_bytes) if plan.partials_bytes else results
-            arguments = _CALL.pack(
-                *addresses[:4], partials.address, runtime.counters, *addresses[4:],
-                count if type(count) is int else 0, epsilon[0], bool(epsilon[1]), rows != 4,
-                first, addresses[10], first + 2 * row if operation & REDUCE else first,
-            )  # fmt: skip
-            runtime.launch(
-                kernel, plan.blocks, plan.shared_bytes, plan.arguments + arguments, streams
-            )
-
-        shape = layout.channel_shape
-        if (x.for_host or (dy is not None and dy.for_host)) if out is None else out.for_host:
-            host = np.empty((rows + counted, *shape))
-            runtime.transfers.download(host, first)
-            count = simplest(host[-1, ...].view(np.int64)) if counted else count
-            return count, [host[index, ...] for index in range(rows)]
-        if counted:
-            count = DeviceArray(runtime, results, addresses[10], shape, strides, DTYPES[I64])
-        return count, [
-            DeviceArray(runtime, results, first + index * row, shape, strides, FLOAT64)
-            for index in range(rows)
-        ]
+    def _on_host(self, launch: Launch, results: int) -> list[Any]:
+        """[count, *results], in one copy."""
+        host = np.empty((len(launch.offsets) + bool(launch.counted), *launch.shape))
+        self.runtime.transfers.download(host, results)
+        rows = [host[index, ...] for index in range(len(host))]
+        return [simplest(rows.pop().view(np.int64)) if launch.counted else launch.count, *rows]

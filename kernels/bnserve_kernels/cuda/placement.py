@@ -2,21 +2,37 @@
 
 import itertools
 import math
-import struct
 
 import numpy as np
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import FLOAT64, FLOATS, DType, Shape, TensorLike, as_array
-from bnserve_kernels.cuda.arguments import COPY_RANK, KINDS, VECTOR_BYTES
-from bnserve_kernels.cuda.array import DeviceArray, borrow, empty, uploaded
+from bnserve_kernels.cuda.arguments import (
+    COPY_GROUPS,
+    COPY_RANK,
+    KINDS,
+    VECTOR_BYTES,
+    Grid,
+    packing,
+)
+from bnserve_kernels.cuda.array import DeviceArray, empty, uploaded
+from bnserve_kernels.cuda.borrow import borrower
+from bnserve_kernels.cuda.launch import output_for, vector_strides
 from bnserve_kernels.cuda.runtime import Runtime
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.errors import invalid
-from bnserve_kernels.layout import Layout, Order, arranged, fits, is_dense, memory_order
+from bnserve_kernels.layout import (
+    Layout,
+    Order,
+    arranged,
+    fits,
+    is_dense,
+    memory_order,
+)
 from bnserve_kernels.layout import empty as host_empty
 
-_COPY = struct.Struct(f"{3 * COPY_RANK + 4}q")
+_COPY = packing(*COPY_GROUPS)
+_PACKED = {dtype: (dtype.itemsize,) for dtype in FLOATS}
 
 
 class Placement:
@@ -27,24 +43,23 @@ class Placement:
 
     def upload(self, value: TensorLike) -> DeviceArray:
         host = as_array("array", value)
-        return uploaded(self.runtime, host, host.dtype, memory_order(host.shape, host.strides))
+        return uploaded(host, host.dtype, memory_order(host.shape, host.strides))
 
     def adopt(self, name: str, value: TensorLike) -> Buffer:
-        array = borrow(self.runtime, name, value)
+        array = borrower(type(value))(name, value)
         return as_array(name, value) if array is None else array
 
     def vector(self, name: str, value: TensorLike, channels: Shape) -> Buffer:
         """Kernels read floats of any width. Host values stay on the host until a launch."""
-        array = borrow(self.runtime, name, value)
+        array = borrower(type(value))(name, value)
         if array is None:
             return checks.vector(name, value, channels)
-        dtype, shape = array.dtype, array.shape
-        if shape == channels and array.strides == (dtype.itemsize,) and dtype in FLOATS:
+        shape = array.shape
+        if shape == channels and array.strides == _PACKED.get(array.dtype):
             return array
         checks.vector_shape(name, shape, channels)
         packed = self._converted(array, shape, FLOAT64, tuple(range(len(shape))))
-        packed.shape = channels
-        packed.strides = host_empty(channels, FLOAT64, tuple(range(len(channels)))).strides
+        packed.shape, packed.strides = channels, vector_strides(channels)
         return packed
 
     def arrange(self, buffer: Buffer, shape: Shape, dtype: DType, order: Order) -> Buffer:
@@ -53,7 +68,7 @@ class Placement:
                 return buffer
             return self._converted(buffer, shape, dtype, order)
         if buffer.shape == shape:
-            array = uploaded(self.runtime, buffer, dtype, order)
+            array = uploaded(buffer, dtype, order)
         else:
             array = self._converted(self.upload(buffer), shape, dtype, order)
         array.for_host = True
@@ -65,12 +80,10 @@ class Placement:
             gaps = (abs(target.address - array.address) for array in inputs)
             if all(gap == 0 or gap >= target.nbytes for gap in gaps):
                 return target
-        array = empty(self.runtime, layout.shape, layout.dtype, layout.order)
+        array = output_for(layout).take()
         if out is None:
-            array.for_host, array.stream = (
-                inputs[0].for_host or inputs[-1].for_host,
-                inputs[0].stream,
-            )
+            array.for_host = inputs[0].for_host or inputs[-1].for_host
+            array.stream = inputs[0].stream
         else:
             array.for_host = target is None
         return array
@@ -97,7 +110,7 @@ class Placement:
 
     def _target(self, layout: Layout, out: TensorLike) -> DeviceArray | None:
         """`out`, checked: a view of it if it is on the GPU."""
-        target = borrow(self.runtime, "out", out)
+        target = borrower(type(out))("out", out)
         if target is None:
             checks.out(out, layout.shape, layout.result_dtype)
             return None
@@ -111,7 +124,7 @@ class Placement:
     def _converted(
         self, source: DeviceArray, shape: Shape, dtype: DType, order: Order
     ) -> DeviceArray:
-        target = empty(self.runtime, shape, dtype, order)
+        target = empty(shape, dtype, order)
         target.stream = source.stream
         self._copy(source, target)
         return target
@@ -122,14 +135,15 @@ class Placement:
             return
         runtime = self.runtime
         axes = _joined_axes(source, target) + [(1, 0, 0)] * COPY_RANK
-        shape, reads, writes = zip(*axes[:COPY_RANK], strict=True)
-        blocks = -(-math.prod(shape) // runtime.machine.threads)
-        streams = {source.stream, target.stream} - {0}
+        fast = axes[:COPY_RANK]
+        grid = Grid(-(-math.prod(axis[0] for axis in fast) // runtime.machine.threads), 1, 0)
+        fixed = KINDS[source.dtype], KINDS[target.dtype], *itertools.chain(*fast)
+        start = runtime.driver.launcher(runtime.kernel(None), grid)
         slow = [[(i * read, i * write) for i in range(n)] for n, read, write in axes[COPY_RANK:]]
-        for offsets in itertools.product(*slow):
-            read, write = map(sum, zip((source.address, target.address), *offsets, strict=True))
-            sides = read, KINDS[source.dtype], *reads, write, KINDS[target.dtype], *writes
-            runtime.launch(runtime.kernel(None), blocks, 0, _COPY.pack(*shape, *sides), streams)
+        with runtime.ordered_with({source.stream, target.stream}):
+            for offsets in itertools.product(*slow):
+                ends = map(sum, zip((source.address, target.address), *offsets, strict=True))
+                start(_COPY.pack(*ends, *fixed))
 
 
 def _fits(array: DeviceArray, dtype: DType, order: Order) -> bool:

@@ -1,216 +1,176 @@
-"""How a tensor is cut into blocks' work. That depends on its shape and the GPU, and nothing else.
+"""How a launch shares out its work. That depends on the shape and the GPU, and on nothing else.
 
 The constants were measured on an H100.
 """
 
-import functools
-import itertools
-import math
-import struct
 from typing import NamedTuple
 
-from bnserve_kernels.arrays import FLOATS
 from bnserve_kernels.cuda.arguments import (
-    KINDS,
-    MOST_ROUNDS,
+    BACKWARD,
+    LETTER_BYTES,
+    MASKED,
     RECORD_BYTES,
+    REDUCE,
     VECTOR_BYTES,
+    WRITE,
+    Grid,
     Machine,
     Schedule,
     Tiling,
     Variant,
     Walk,
+    packing,
 )
+from bnserve_kernels.cuda.tiling import pieces, team_bits, tiled
 from bnserve_kernels.layout import Layout
 
-REDUCE, WRITE, BACKWARD, MASKED = 1, 2, 4, 8
-"""The flags of an operation."""
-
-SHAPES = {
-    # (planes, backward, half): lanes cap, depth, blocks
-    (1, 0, 0): (8, 4, 4),
-    (1, 0, 1): (8, 4, 4),
-    (1, 1, 0): (8, 2, 4),
-    (1, 1, 1): (8, 2, 4),
-    (0, 0, 0): (4, 4, 3),
-    (0, 0, 1): (4, 8, 3),
-    (0, 1, 0): (4, 2, 3),
-    (0, 1, 1): (4, 4, 3),
-}
-PLANE_VECTORS = 32
-RAGGED_PLANE_VECTORS = 128
-STRIP_PENALTY = 1000
-WHOLE_LOADS = 16
-TILE_LOADS = 16
-COLUMN_TILE_LOADS = 32
-WRITE_LOADS = 16
-COLUMN_WRITE_LOADS = 32
-MOST_LOADS = 256
-WAVES = 1
-PIPE_STRIP = 1 / 8
-PIPE_COLUMNS = 0
-ROUND = 1 / 32
-MERGE_LAG = 1 / 6
-WRITE_LAG = 1 / 4
-KEEP = 1
+WRITE_LOADS = 8
+COLUMN_WRITE_LOADS = 8
+MOST_LOADS = 512
+LEAST_LOADS = 4
+HOLD_LOADS = 64
+HOLD_PARTS = 0.5
+HOLD_WIDE = 1
+PREFETCH = 0.5
+LOOK = 1
+PREFETCH_PARTS = 0
 
 
 class Plan(NamedTuple):
     variant: Variant
-    blocks: int
-    shared_bytes: int
-    partials_bytes: int
+    grid: Grid
+    mail_bytes: int
     arguments: bytes
     """The `Tiling`, both `Walk`s and the `Schedule`, packed."""
 
 
-def variants(machine: Machine) -> list[Variant]:
-    choices = itertools.product(range(len(FLOATS)), (0, 1), (0, 1), (0, 1))
-    return [_variant(machine, *choice) for choice in choices]
-
-
-def table_bytes(variant: Variant) -> int:
-    return variant.threads * variant.slots * RECORD_BYTES
-
-
-@functools.lru_cache(maxsize=4096)
 def plan_for(machine: Machine, layout: Layout, operation: int) -> Plan:
-    variant, tiling = _tiling(machine, layout, operation)
-    strips = _pieces(tiling.channels, tiling.strip)
-    rows = _pieces(tiling.size, tiling.fold * tiling.channels * tiling.inner)
-    trips = _pieces(rows * tiling.across, tiling.active * variant.depth)
-    trip_loads = variant.depth * (1 + variant.backward)
-    strip_bytes = tiling.size * variant.itemsize * (1 + variant.backward) / strips
+    """Whatever the operation, a tensor's sums are cut into the same parts."""
+    variant, tiling = tiled(machine, layout, bool(operation & BACKWARD), bool(operation & MASKED))
+    reduces, writes = bool(operation & REDUCE), bool(operation & WRITE)
+    tensors = 1 + variant.backward
+    strips = pieces(tiling.channels, tiling.strip)
+    rows = pieces(tiling.size, tiling.pitch)
+    steps = max(pieces(rows * tiling.across, tiling.active), 1)
+    stage_bytes = tensors * machine.threads * VECTOR_BYTES
+    sums_bytes = _table(max(tiling.strip * tiling.items, machine.threads))
     resident = machine.multiprocessors * variant.blocks
-    cache = machine.cache_bytes
 
-    # Strips are finished one after another where the cache can hold a few of them but not all.
-    pipelined = strip_bytes <= cache * PIPE_STRIP and strip_bytes * strips > cache / 2
-    pipelined = pipelined and bool(variant.planes or PIPE_COLUMNS)
-    if trips * trip_loads <= WHOLE_LOADS:
-        parts = 1
-    elif pipelined:
-        parts = _pieces(trips * trip_loads, TILE_LOADS if variant.planes else COLUMN_TILE_LOADS)
-    else:
-        waves = max(_pieces(strips * trips * trip_loads, MOST_LOADS * resident), WAVES)
-        parts = max(waves * resident // strips, 1)
-    each = _pieces(trips, parts)
-    parts = _pieces(trips, each) if each else 1
-    reading = _walk(variant, tiling, parts, each, interleaved=True)
+    held = _held_parts(machine, variant, strips, steps, sums_bytes, _table(tiling.strip))
+    waves = pieces(strips * steps * tensors, MOST_LOADS * resident)
+    parts = held or min(max(waves * resident // strips, 1), pieces(steps * tensors, LEAST_LOADS))
+    parts = pieces(steps, pieces(steps, parts))
+    together = bool(held and reduces and writes)
+    share = max(machine.threads // parts, pieces(tiling.strip, parts) if held else 1)
+    share = min(share, machine.threads)
+    span = min(parts, machine.threads // share)
+    mergers = pieces(tiling.channels, share) if reduces and parts > 1 and not together else 0
+    ring = _table(max(tiling.strip, share if mergers else 0))
+    reading = writing = _walk(variant, tiling, steps, parts, ring, together, True)
+    if not together:
+        most = (
+            WRITE_LOADS
+            if variant.planes
+            else COLUMN_WRITE_LOADS * (1 + (variant.itemsize == 2)) * tensors
+        ) // tensors
+        each = max(min(steps * strips // resident, most), 1)
+        writing = _walk(variant, tiling, steps, pieces(steps, each), ring, False, False)
 
-    alone = parts == 1 and operation & REDUCE
-    most = (WRITE_LOADS if variant.planes else COLUMN_WRITE_LOADS) // trip_loads
-    each = max(min(trips * strips // resident, most), 1)
-    parts = max(_pieces(trips, each), 1)
-    writing = _walk(variant, tiling, parts, _pieces(trips, parts), interleaved=False)
-    if alone:
-        writing = reading
-
-    both = operation & REDUCE and operation & WRITE
-    in_round, merge_lag, write_lag = strips, 0, 0
-    if pipelined and both and not alone:
-        in_round = max(round(cache * ROUND / strip_bytes), _pieces(strips, MOST_ROUNDS))
-        merge_lag = math.ceil(cache * MERGE_LAG / (in_round * strip_bytes))
-        write_lag = max(math.ceil(cache * WRITE_LAG / (in_round * strip_bytes)), merge_lag)
-    merges = operation & REDUCE and not alone
-    share = variant.threads // min(variant.warp, 1 << (reading.parts // 2).bit_length())
+    reducers = strips * parts * reduces
+    writers = strips * writing.parts * (writes and not together)
+    local = not writes or (together and (parts == 1 or tiling.strip <= share))
+    sums_table = ring + reading.stages * stage_bytes * together
+    shared_bytes = max(
+        max(sums_table + sums_bytes, ring + reading.stages * stage_bytes) * reduces,
+        (ring + writing.stages * stage_bytes) * writes,
+    )
+    totals = tiling.channels * parts if parts > 1 else 0
     schedule = Schedule(
-        strips=in_round,
-        rounds=_pieces(strips, in_round),
-        reducers=in_round * reading.parts if operation & REDUCE else 0,
-        mergers=_pieces(in_round * tiling.strip, share) if merges else 0,
-        writers=in_round * writing.parts if operation & WRITE and not alone else 0,
-        merge_lag=merge_lag,
-        write_lag=write_lag,
+        strips=strips,
+        reducers=reducers,
+        mergers=mergers,
+        together=together,
+        local=local,
         share=share,
-        then_write=bool(alone and both),
-        reread=KEEP if both or KEEP != 1 else 0,
+        span=span,
+        team_bits=team_bits(machine, span, share),
+        totals=totals,
+        sums_table=sums_table,
+        prefetch=int(reading.steps * PREFETCH) * together * (parts > PREFETCH_PARTS),
+        lookahead=max(round(resident * LOOK / parts), 1),
     )
     numbers = (*tiling, *reading, *writing, *schedule)
     return Plan(
         variant,
-        (schedule.rounds + write_lag) * (schedule.reducers + schedule.mergers + schedule.writers),
-        table_bytes(variant) if operation & REDUCE else _lines(tiling.strip),
-        _lines(tiling.channels * reading.parts) if merges else 0,
-        struct.pack(f"{len(numbers)}q", *numbers),
+        Grid(reducers + mergers + writers, parts if together else 1, shared_bytes),
+        (totals + tiling.channels * (not local)) * LETTER_BYTES * reduces,
+        packing(Tiling, Walk, Walk, Schedule).pack(*numbers),
     )
 
 
-def _variant(machine: Machine, kind: int, backward: int, planes: int, ragged: int) -> Variant:
-    itemsize = FLOATS[kind].itemsize
-    lanes, depth, blocks = SHAPES[planes, backward, itemsize == 2]
-    lanes = min(lanes, VECTOR_BYTES // itemsize)
-    slots = 1 if planes else lanes
-    return Variant(
-        kind, itemsize, backward, planes, ragged, lanes, slots, depth, machine.threads,
-        machine.warp, blocks,
-    )  # fmt: skip
+def _held_parts(
+    machine: Machine,
+    variant: Variant,
+    strips: int,
+    steps: int,
+    sums_bytes: int,
+    channels_bytes: int,
+) -> int:
+    """The parts that a strip needs to stay in shared memory between the passes, or 0 if it can't."""
+    stage_bytes = (1 + variant.backward) * machine.threads * VECTOR_BYTES
+    # The system takes 1 KiB of each block's shared memory.
+    room = (
+        machine.shared_bytes // variant.blocks - machine.threads * 4 - sums_bytes - channels_bytes
+    )
+    stages = (
+        min(room // stage_bytes, HOLD_LOADS // (1 + variant.backward))
+        // variant.group
+        * variant.group
+    )
+    if stages < 1:
+        return 0
+    parts, resident = pieces(steps, stages), machine.multiprocessors * variant.blocks
+    if parts > 1 and parts > resident * HOLD_PARTS:
+        return 0
+    if parts * strips <= resident * HOLD_WIDE:
+        if parts > 1:
+            spread = min(resident // strips, pieces(steps * (1 + variant.backward), LEAST_LOADS))
+            parts = max(parts, min(spread, int(resident * HOLD_PARTS)))
+        return parts
+    return parts if 2 * sums_bytes < stages * stage_bytes else 0
 
 
-def _tiling(machine: Machine, layout: Layout, operation: int) -> tuple[Variant, Tiling]:
-    """Planes where they are long, and otherwise the best strips of neighbouring channels."""
-    kind, backward = KINDS[layout.dtype], int(bool(operation & BACKWARD))
-    channels, inner, threads = layout.channels, max(layout.inner, 1), machine.threads
-    size = layout.outer * channels * layout.inner
-    lanes = _variant(machine, kind, backward, 1, 0).lanes
-    across, ragged = _covering(inner, lanes, math.gcd(inner, lanes))
-    tiling, planes = Tiling(size, channels, inner, 1, 1, across, threads, threads), 1
-    if across * 256 < (RAGGED_PLANE_VECTORS if ragged else PLANE_VECTORS) * threads:
-        strips = _strips(_variant(machine, kind, backward, 0, 0), size, channels, inner)
-        if strips:
-            (_, ragged, tiling), planes = max(strips), 0
-    return _variant(machine, kind, backward, planes, int(ragged or operation >= MASKED)), tiling
-
-
-def _strips(
-    variant: Variant, size: int, channels: int, inner: int
-) -> list[tuple[float, bool, Tiling]]:
-    """(merit, whether ragged, tiling) for the ways in which a block can lie across channels."""
-    lanes, threads, row = variant.lanes, variant.threads, channels * inner
-    # Rows this far apart are aligned alike, so that a thread's lanes keep their channels.
-    period = lanes // math.gcd(row, lanes)
-    unit = lanes // math.gcd(inner, lanes)
-    shapes = {(period, channels)}
-    for down in {threads // across for across in range(1, threads + 1)}:
-        widest = (threads // down - (period > 1)) * lanes // inner
-        if 0 < widest < channels:
-            even = _pieces(channels, _pieces(channels, widest))
-            shapes |= {(1, even), (1, _pieces(even, unit) * unit), (1, widest // unit * unit or 1)}
-    options = []
-    for fold, strip in shapes:
-        width = fold * strip * inner
-        across, ragged = _covering(width, lanes, math.gcd(fold * row, width, lanes))
-        down = threads // across // (period // fold) * (period // fold)
-        if not down or strip > channels:
-            continue
-        ragged = ragged or size % lanes != 0
-        busy = min(down * fold * row, max(size, row)) / _pieces(channels, strip)
-        run = math.inf if strip == channels else width * variant.itemsize
-        merit = busy / (1 + 32 / run) / (1 + strip / STRIP_PENALTY) / (1.3 if ragged else 1)
-        tiling = Tiling(
-            size, channels, inner, fold, strip, across, across * down, down * fold * inner
-        )
-        options.append((merit, ragged, tiling))
-    return options
-
-
-def _covering(width: int, lanes: int, alignment: int) -> tuple[int, bool]:
-    """(vectors that cover `width` elements from any multiple of `alignment`, whether ragged)."""
-    return _pieces(width + lanes - alignment, lanes), alignment < lanes
-
-
-def _walk(variant: Variant, tiling: Tiling, parts: int, trips: int, interleaved: bool) -> Walk:
-    """Interleaved parts sweep the strip together, from its first row to its last."""
-    spacing, stride = (1, parts) if interleaved else (trips * variant.depth, 1)
+def _walk(
+    variant: Variant,
+    tiling: Tiling,
+    steps: int,
+    parts: int,
+    ring: int,
+    held: bool,
+    interleaved: bool,
+) -> Walk:
+    """Interleaved parts sweep the strip side by side, from its first row to its last."""
+    each = pieces(steps, parts)
+    parts = pieces(steps, each)
+    spacing, stride = (1, parts) if interleaved else (each, 1)
     rows, vectors = divmod(stride * tiling.active, tiling.across)
-    pitch = tiling.fold * tiling.channels * tiling.inner
-    return Walk(parts, spacing, trips, rows * pitch, vectors * variant.lanes)
+    slide, turn = vectors * variant.lanes, (tiling.across - vectors) * variant.lanes
+    trips = pieces(each, variant.group)
+    return Walk(
+        parts,
+        spacing,
+        stride,
+        each,
+        variant.group * (trips if held else min(trips, variant.depth)),
+        ring,
+        *divmod(pieces(tiling.size, tiling.pitch) * tiling.across, stride * tiling.active),
+        rows * tiling.pitch + slide,
+        slide,
+        turn,
+        (rows + 1) * tiling.pitch - turn,
+    )
 
 
-def _lines(records: int) -> int:
-    """Bytes for a table, whose records are shuffled within lines of four."""
-    return _pieces(records, 4) * 4 * RECORD_BYTES
-
-
-def _pieces(whole: int, piece: int) -> int:
-    return -(-whole // piece)
+def _table(records: int) -> int:
+    """Bytes for records, which are shuffled within lines of four."""
+    return pieces(records, 4) * 4 * RECORD_BYTES

@@ -1,17 +1,18 @@
 """The process's one GPU: its driver, memory, copies and loaded kernels."""
 
+import contextlib
 import functools
+import itertools
+import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from bnserve_kernels.cuda import plan
-from bnserve_kernels.cuda.arguments import COUNTER_BYTES, MOST_ROUNDS, Variant
+from bnserve_kernels.cuda.arguments import Variant
 from bnserve_kernels.cuda.kernels.entries import entry
 from bnserve_kernels.cuda.memory import Pool
 from bnserve_kernels.cuda.target import Driver
+from bnserve_kernels.cuda.tiling import variants
 from bnserve_kernels.cuda.transfer import Transfers
 
 
@@ -21,26 +22,31 @@ class Runtime:
         self.machine = driver.machine
         self.pool = Pool(driver)
         self.transfers = Transfers(driver)
-        # Every launch leaves the counters at 0 again.
-        self.counters = driver.allocate(MOST_ROUNDS * COUNTER_BYTES)
-        self.transfers.upload(self.counters, np.zeros(MOST_ROUNDS * COUNTER_BYTES, np.uint8))
+        # Far from any number that a tensor, whose memory becomes mail, is likely to have held.
+        self.stamps = itertools.count(2**62 + secrets.randbits(61))
         self._compiling = threading.Lock()
         self.kernel = functools.cache(self._load)
 
     def warm(self) -> None:
-        for variant in (None, *plan.variants(self.machine)):
+        for variant in (None, *variants(self.machine)):
             self.kernel(variant)
 
-    def launch(
-        self, kernel: Any, blocks: int, shared_bytes: int, arguments: bytes, streams: Iterable[int]
-    ) -> None:
-        """Run after what is queued on callers' `streams`, and before what they queue next."""
-        for stream in streams:
+    @contextlib.contextmanager
+    def ordered_with(self, streams: set[int]) -> Iterator[None]:
+        """Launch after what is queued on callers' `streams`, and before what they queue next."""
+        others = streams - {0}
+        for stream in others:
             self.driver.order(stream, 0)
-        self.driver.launch(kernel, blocks, shared_bytes, arguments)
-        for stream in streams:
+        yield
+        for stream in others:
             self.driver.order(0, stream)
 
     def _load(self, variant: Variant | None) -> Any:
         with self._compiling:
             return self.driver.load(entry(variant, self.machine.threads))
+
+
+@functools.cache
+def runtime() -> Runtime:
+    """`open_device` makes the first call, under its lock."""
+    return Runtime()

@@ -1,59 +1,114 @@
-"""Per-channel values: the vectors of a call, tables of records, and the shared formulas."""
+"""The work on one channel between the passes: from its parameters and sums to its coefficients."""
 
 from bnserve_kernels import formulas
-from bnserve_kernels.cuda.arguments import F64, I64, KIND_BITS, Statistics
+from bnserve_kernels.cuda.arguments import (
+    F64,
+    FIXED,
+    I64,
+    KIND_BITS,
+    REDUCE,
+    WRITE,
+    Statistics,
+    Variant,
+)
+from bnserve_kernels.cuda.kernels.records import Record
 from bnserve_kernels.cuda.target import gpu
 
-moments_from_sums = gpu.formula(formulas.moments_from_sums)
-inv_root = gpu.formula(formulas.inv_root)
-input_gradient = gpu.formula(formulas.input_gradient)
-statistics_gradient = gpu.formula(formulas.statistics_gradient)
+_moments_from_sums = gpu.formula(formulas.moments_from_sums)
 _inv_std = gpu.formula(formulas.inv_std)
-
-Record = tuple[float, float, float, float]
-
-
-@gpu.function
-def read(vector: int, channel: int, default: float) -> float:
-    if not vector:
-        return default
-    kind = vector & ((1 << KIND_BITS) - 1)
-    return gpu.load_float((vector >> KIND_BITS) + channel * gpu.size_of(kind), kind)
+_inv_root = gpu.formula(formulas.inv_root)
+_input_gradient = gpu.formula(formulas.input_gradient)
+_statistics_gradient = gpu.formula(formulas.statistics_gradient)
+_SCALE, _BIAS, _MEAN, _VARIANCE, _DSCALE, _DBIAS, _COUNTS = range(7)
 
 
 @gpu.function
-def count(statistics: Statistics, channel: int) -> float:
-    if not statistics.counts:
-        return statistics.count
-    return gpu.load_integer(statistics.counts + 8 * channel, I64)
+def _kind(given: Statistics, vector: int) -> int:
+    return given.kinds >> KIND_BITS * vector & ((1 << KIND_BITS) - 1)
 
 
 @gpu.function
-def inv_std(statistics: Statistics, variance: float) -> float:
-    return _inv_std(variance, statistics.epsilon, statistics.epsilon_outside != 0)
+def _fetch(given: Statistics, vector: int, address: int, channel: int) -> int:
+    return gpu.load_bits(address + channel * gpu.size_of(_kind(given, vector)) if address else 0)
 
 
 @gpu.function
-def write(vectors: int, index: int, value: float) -> None:
-    gpu.store(vectors + 8 * index, F64, value)
+def parameters(given: Statistics, channel: int) -> Record:
+    """(scale, bias, mean, variance). All four loads start before the first is awaited."""
+    scale = _fetch(given, _SCALE, given.scale, channel)
+    bias = _fetch(given, _BIAS, given.bias, channel)
+    mean = _fetch(given, _MEAN, given.mean, channel)
+    variance = _fetch(given, _VARIANCE, given.variance, channel)
+    return (
+        gpu.as_float(scale, _kind(given, _SCALE)) if given.scale else 1.0,
+        gpu.as_float(bias, _kind(given, _BIAS)),
+        gpu.as_float(mean, _kind(given, _MEAN)),
+        gpu.as_float(variance, _kind(given, _VARIANCE)),
+    )
 
 
 @gpu.function
-def _halves(table: int, index: int) -> tuple[int, int]:
-    """Where a record lies. Shuffling each 128 bytes spreads any stride over all memory banks."""
-    chunk = 2 * index
-    chunk ^= (chunk >> 3 ^ chunk >> 6 ^ chunk >> 9) & 7
-    return table + 16 * chunk, table + 16 * (chunk ^ 1)
+def _publish(result: int, stride: int, first: float, second: float) -> None:
+    gpu.store(result, F64, first)
+    gpu.store(result + stride, F64, second)
 
 
 @gpu.function
-def load_record(table: int, index: int) -> Record:
-    first, second = _halves(table, index)
-    return gpu.load_pair(first) + gpu.load_pair(second)
+def _forward(given: Statistics, known: Record, sums: Record, result: int, stride: int) -> Record:
+    scale, bias, mean, variance = known
+    if given.operation & REDUCE:
+        mean, variance = _moments_from_sums(sums[0], sums[1], sums[2], sums[3])
+        if result:
+            _publish(result, stride, mean, variance)
+            result += 2 * stride
+    if not given.operation & WRITE:
+        return known
+    inv_std = _inv_std(variance, given.epsilon, given.epsilon_outside != 0)
+    if result:
+        gpu.store(result, F64, inv_std)
+    return 0.0, scale * inv_std, mean, bias
 
 
 @gpu.function
-def store_record(table: int, index: int, record: Record) -> None:
-    first, second = _halves(table, index)
-    gpu.store_pair(first, record[0], record[1])
-    gpu.store_pair(second, record[2], record[3])
+def _backward(
+    given: Statistics, channel: int, known: Record, sums: Record, result: int, stride: int
+) -> Record:
+    scale, _, mean, variance = known
+    inv_std = _inv_std(variance, given.epsilon, given.epsilon_outside != 0)
+    if given.operation & REDUCE:
+        count, _, dbias, products = sums
+        dscale = products * inv_std if count else 0.0
+        if result:
+            _publish(result, stride, dscale, dbias)
+    else:
+        count = gpu.as_integer(_fetch(given, _COUNTS, given.counts, channel), I64)
+        dscale = gpu.as_float(_fetch(given, _DSCALE, given.dscale, channel), _kind(given, _DSCALE))
+        dbias = gpu.as_float(_fetch(given, _DBIAS, given.dbias, channel), _kind(given, _DBIAS))
+    gain = scale * inv_std
+    inv_root = _inv_root(variance, inv_std, given.epsilon_outside != 0)
+    if not given.operation & FIXED:
+        b, c = _input_gradient(count, gain, inv_root, dscale, dbias)
+        return gain, b, mean, c
+    if result:
+        dmean, dvariance = _statistics_gradient(gain, inv_root, dscale, dbias)
+        _publish(result + 2 * stride, stride, dmean, dvariance)
+    return gain, 0.0, 0.0, 0.0
+
+
+@gpu.function
+def conclude(
+    variant: Variant,
+    given: Statistics,
+    channels: int,
+    channel: int,
+    known: Record,
+    sums: Record,
+    publishes: bool,
+) -> Record:
+    """(a, b, mean, c) from `known` parameters. One block `publishes` each channel's results."""
+    result = given.results + 8 * channel if publishes else 0
+    if publishes and given.counted:
+        gpu.store(given.counted + 8 * channel, I64, sums[0])
+    if variant.backward:
+        return _backward(given, channel, known, sums, result, 8 * channels)
+    return _forward(given, known, sums, result, 8 * channels)

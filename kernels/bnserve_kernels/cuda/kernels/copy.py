@@ -1,21 +1,19 @@
-"""A copy between any strides and dtypes, for arrays that the main kernels cannot read as they are."""
+"""A copy between any strides and dtypes, for arrays that the main kernels cannot read in place."""
 
-from bnserve_kernels.cuda.arguments import COPY_RANK, F64, Strided
+from bnserve_kernels.cuda.arguments import F64, Axis, Copy
 from bnserve_kernels.cuda.target import gpu
 
 
 @gpu.function
-def run(threads: int, shape: tuple[int, ...], source: Strided, target: Strided) -> None:
-    """One element a thread. `shape` lists the target's fastest axis first."""
-    rest, read, written = gpu.block() * threads + gpu.thread(), source.address, target.address
-    for axis in range(COPY_RANK):
-        if shape[axis] > 1:
-            rest, index = gpu.divide(rest, shape[axis])
-            read += index * source.strides[axis]
-            written += index * target.strides[axis]
+def run(threads: int, ends: Copy, axes: tuple[Axis, ...]) -> None:
+    """One element a thread. The target's fastest axis comes first."""
+    rest, source, target = gpu.block() * threads + gpu.thread(), ends.source, ends.target
+    for axis in axes:
+        if axis.size > 1:
+            rest, index = gpu.divide(rest, axis.size)
+            source, target = source + index * axis.read, target + index * axis.write
     if rest:
         return
-    if source.kind <= F64:
-        gpu.store(written, target.kind, gpu.load_float(read, source.kind))
-    else:
-        gpu.store(written, target.kind, gpu.load_integer(read, source.kind))
+    bits, kind = gpu.load_bits(source), ends.source_kind
+    value = gpu.as_float(bits, kind) if kind <= F64 else gpu.as_integer(bits, kind)
+    gpu.store(target, ends.target_kind, value)

@@ -4,14 +4,14 @@ A variant's entry point only hands its constants to the shared code. Numba there
 code once, and the optimizer specializes it for each variant.
 """
 
-from typing import Any
-
 from bnserve_kernels.cuda.arguments import (
-    COPY_RANK,
+    BATCHNORM_GROUPS,
+    COPY_GROUPS,
+    Axis,
+    Copy,
     Entry,
     Schedule,
     Statistics,
-    Strided,
     Tensors,
     Tiling,
     Variant,
@@ -20,16 +20,15 @@ from bnserve_kernels.cuda.arguments import (
 from bnserve_kernels.cuda.kernels import copy, schedule
 
 
-def _blank(group: Any) -> Any:
-    return group(*(kind() for kind in group.__annotations__.values()))
-
-
 def entry(variant: Variant | None, threads: int) -> Entry:
     """A variant's kernel, or without one the strided copy."""
-    return _copy(threads) if variant is None else _batchnorm(variant)
 
+    def strided_copy(ends: Copy, a: Axis, b: Axis, c: Axis, d: Axis, e: Axis) -> None:
+        copy.run(threads, ends, (a, b, c, d, e))
 
-def _batchnorm(variant: Variant) -> Entry:
+    if variant is None:
+        return Entry("copy", strided_copy, COPY_GROUPS, threads, 1)
+
     def batchnorm(
         tiling: Tiling,
         reading: Walk,
@@ -40,13 +39,4 @@ def _batchnorm(variant: Variant) -> Entry:
     ) -> None:
         schedule.run(variant, tiling, reading, writing, order, tensors, statistics)
 
-    example = tuple(map(_blank, (Tiling, Walk, Walk, Schedule, Tensors, Statistics)))
-    return Entry("-".join(map(str, variant)), batchnorm, example, variant.threads, variant.blocks)
-
-
-def _copy(threads: int) -> Entry:
-    def strided_copy(shape: tuple[int, ...], source: Strided, target: Strided) -> None:
-        copy.run(threads, shape, source, target)
-
-    axes = (0,) * COPY_RANK
-    return Entry("copy", strided_copy, (axes, Strided(0, 0, axes), Strided(0, 0, axes)), threads, 1)
+    return Entry("-".join(map(str, variant)), batchnorm, BATCHNORM_GROUPS, threads, variant.blocks)

@@ -7,10 +7,11 @@ from the data, so no offset and no outlier can cancel the variance's digits.
 
 from typing import Any
 
-from bnserve_kernels.cuda.arguments import F64, I64, Statistics, Tensors, Tiling, Variant, Walk
-from bnserve_kernels.cuda.kernels import channels, walk
-from bnserve_kernels.cuda.kernels.channels import Record
-from bnserve_kernels.cuda.kernels.walk import Strip
+from bnserve_kernels.cuda.arguments import F64, Tensors, Tiling, Variant, Walk
+from bnserve_kernels.cuda.kernels import records, ring, walk
+from bnserve_kernels.cuda.kernels.records import NOTHING, Record
+from bnserve_kernels.cuda.kernels.ring import Feed
+from bnserve_kernels.cuda.kernels.walk import Cursor, Strip
 from bnserve_kernels.cuda.target import gpu
 
 
@@ -24,28 +25,70 @@ def _shifted(sums: Record, shift: float) -> Record:
 
 
 @gpu.function
-def _add_vector(variant: Variant, slots: Any, x: Any, dy: Any, lanes: int, fresh: bool) -> None:
-    """Add `lanes` of one vector. Only if `fresh` can a slot still be waiting for its shift."""
+def joined(variant: Variant, sums: Record, other: Record) -> Record:
+    """Both together, about the first one's shift."""
+    count, _, total, squares = other if variant.backward else _shifted(other, sums[1])
+    return sums[0] + count, sums[1], sums[2] + total, sums[3] + squares
+
+
+@gpu.function
+def _add_vector(variant: Variant, slots: Any, x: Any, dy: Any, lanes: int, singly: bool) -> None:
+    """Add `lanes` of one vector. `singly` counts each, and lets it be its slot's first value."""
     for lane in range(variant.lanes):
         if lanes >> lane & 1:
             count, shift, total, squares = slots[lane & (variant.slots - 1)]
             value = gpu.lane(x, variant.kind, lane)
-            if fresh and count == 0 and not variant.backward:
+            if singly and count == 0 and not variant.backward:
                 shift = value
             gap = value - shift
             u = gpu.lane(dy, variant.kind, lane) if variant.backward else gap
-            sums = gpu.int32(count + 1), shift, total + u, gpu.fma(u, gap, squares)
+            sums = gpu.int32(count + singly), shift, total + u, gpu.fma(u, gap, squares)
             slots[lane & (variant.slots - 1)] = sums
 
 
 @gpu.function
-def _follow_mean(variant: Variant, slots: Any) -> None:
+def _record(variant: Variant, slots: Any, slot: int, vectors: int) -> Record:
+    """A slot's sums, once `vectors` have been added whole, besides what was counted singly."""
+    count, shift, total, squares = slots[slot]
+    return (
+        float(gpu.int32(count + vectors * (variant.lanes // variant.slots))),
+        shift,
+        total,
+        squares,
+    )
+
+
+@gpu.function
+def _follow_mean(variant: Variant, slots: Any, vectors: int) -> None:
     """Move each shift to about the mean so far: float64 data has no digits to spare."""
     for slot in range(variant.slots):
-        count, shift, total, squares = slots[slot]
-        mean = gpu.fma(total, gpu.rough_inverse(float(max(count, 1))), shift)
-        _, shift, total, squares = _shifted((float(count), shift, total, squares), mean)
-        slots[slot] = count, shift, total, squares
+        sums = _record(variant, slots, slot, vectors)
+        if sums[0] > 0:
+            sums = _shifted(sums, gpu.fma(sums[2], gpu.rough_inverse(sums[0]), sums[1]))
+            slots[slot] = slots[slot][0], sums[1], sums[2], sums[3]
+
+
+@gpu.function
+def _leave_records(
+    variant: Variant, tiling: Tiling, strip: Strip, slots: Any, vectors: int, table: int
+) -> None:
+    """Add up each run of this thread's slots that lies in one plane, and put it in the table."""
+    place, inside = walk.places(variant, tiling, strip)
+    run, item = NOTHING, gpu.int32(0)
+    for slot in range(variant.slots):
+        if inside >> slot & 1:
+            record = _record(variant, slots, slot, vectors)
+            if slot == 0 or place.position == 0:
+                run, item = record, gpu.int32((place.position + variant.lanes - 1) // variant.lanes)
+            else:
+                run = joined(variant, run, record) if run[0] else record
+            index = gpu.int32(place.channel * tiling.items + place.row * tiling.pieces + item)
+            place = walk.next_place(tiling, strip, place)
+            ends_plane = place.position == 0 and not variant.planes
+            if ends_plane or slot == variant.slots - 1:
+                records.store(table, index, run)
+            if ends_plane and item + 1 < tiling.pieces:
+                records.store(table, index + 1, NOTHING)
 
 
 @gpu.function
@@ -54,45 +97,50 @@ def accumulate(
     tiling: Tiling,
     route: Walk,
     tensors: Tensors,
-    mean: int,
     strip: Strip,
-    part: int,
+    cursor: Cursor,
+    feed: Feed,
     policy: int,
+    table: int,
 ) -> None:
-    """Sum one part of a strip, and leave `tiling.items` records for each channel in the table."""
+    """Sum one part of a strip, and leave `tiling.items` records for each channel in `table`."""
     slots = gpu.registers((gpu.int32(0), 0.0, 0.0, 0.0))
+    xs, dys = gpu.registers(gpu.BLANK), gpu.registers(gpu.BLANK)
     if variant.backward:
+        parameters = gpu.registers(NOTHING)
+        gpu.barrier()
+        records.spread(variant, tiling, strip, parameters)
         for slot in range(variant.slots):
-            channel = strip.first + max(walk.place(variant, tiling, strip, slot)[0], 0)
-            slots[slot] = gpu.int32(0), channels.read(mean, channel, 0.0), 0.0, 0.0
+            slots[slot] = gpu.int32(0), parameters[slot][2], 0.0, 0.0
+    elif not variant.ragged and feed.left > 0:
+        ring.arrive(variant, feed, xs, dys)
+        for slot in range(variant.slots):
+            slots[slot] = gpu.int32(0), gpu.lane(xs[0], variant.kind, slot), 0.0, 0.0
 
-    cursor = walk.start(variant, tiling, strip, part * route.spacing)
-    cursors, xs, dys = gpu.registers(cursor), gpu.registers(gpu.BLANK), gpu.registers(gpu.BLANK)
-    whole, fresh = walk.all_lanes(variant), not variant.backward
-    for _ in range(route.trips):
-        for step in range(variant.depth):
-            cursors[step], xs[step] = cursor, walk.fetch(variant, tensors.x, cursor, policy)
-            if variant.backward:
-                dys[step] = walk.fetch(variant, tensors.dy, cursor, policy)
-            cursor = walk.advance(variant, tiling, route, cursor)
-        for step in range(variant.depth):
-            lanes = walk.counted(variant, tensors, cursors[step])
-            if variant.ragged and (fresh or lanes != whole):
-                _add_vector(variant, slots, xs[step], dys[step], lanes, True)
-                fresh = fresh and lanes != whole
-            elif lanes:
-                # Whole vectors reach every slot at once, so only a trip's first can be the first.
-                first = step == 0 and not variant.ragged
-                _add_vector(variant, slots, xs[step], dys[step], whole, first)
-            if variant.kind == F64 and not variant.backward:
-                _follow_mean(variant, slots)
+    whole, vectors = walk.all_lanes(variant), gpu.int32(0)
+    shifted = bool(variant.backward or not variant.ragged)
+    while feed.left > 0:
+        ring.arrive(variant, feed, xs, dys)
+        for step in range(variant.group):
+            if step == 0 or step < feed.left:
+                lanes = walk.counted(
+                    variant, tensors, cursor, walk.live(variant, tiling, strip, cursor)
+                )
+                if shifted and lanes == whole:
+                    _add_vector(variant, slots, xs[step], dys[step], whole, False)
+                    vectors = gpu.int32(vectors + 1)
+                else:
+                    _add_vector(variant, slots, xs[step], dys[step], lanes, True)
+                    shifted = shifted or lanes == whole
+                if variant.kind == F64 and not variant.backward:
+                    _follow_mean(variant, slots, vectors)
+            cursor = walk.advance(variant, route, cursor)
+        feed = ring.advance(variant, tiling, route, tensors, feed, policy)
 
-    for slot in range(variant.slots):
-        channel, item = walk.place(variant, tiling, strip, slot)
-        if channel >= 0:
-            count, shift, total, squares = slots[slot]
-            record = float(count), shift, total, squares
-            channels.store_record(gpu.shared_memory(), channel * tiling.items + item, record)
+    # The table may lie over the ring.
+    gpu.barrier()
+    _leave_records(variant, tiling, strip, slots, vectors, table)
+    gpu.barrier()
 
 
 @gpu.function
@@ -100,17 +148,15 @@ def _add_records(
     variant: Variant, table: int, first: int, items: int, team: int, shift: float
 ) -> Record:
     """The sum of `items` records about `shift`. All `team` threads get the same bits."""
-    count = total = squares = 0.0
-    member = gpu.thread() & (team - 1)
+    sums, member = (0.0, shift, 0.0, 0.0), gpu.int32(gpu.thread() & (team - 1))
     while member < items:
-        record = channels.load_record(table, first + member)
-        if not variant.backward:
-            record = _shifted(record, shift)
-        count, total, squares = count + record[0], total + record[2], squares + record[3]
-        member += team
-    members = ((1 << team) - 1) << (gpu.thread() & (variant.warp - team))
+        sums = joined(variant, sums, records.load(table, first + member))
+        member = gpu.int32(member + team)
+    count, _, total, squares = sums
+    members = ((1 << team) - 1) << (gpu.thread() & (variant.warp - team) & 31)
+    gpu.team_barrier(members)
     while team > 1:
-        team >>= 1
+        team = gpu.int32(team >> 1)
         count += gpu.shuffle(count, team, members)
         total += gpu.shuffle(total, team, members)
         squares += gpu.shuffle(squares, team, members)
@@ -122,25 +168,10 @@ def gather(variant: Variant, table: int, first: int, items: int, team: int) -> R
     """One channel's records as one. If the first one's shift is far off, go again from the mean."""
     # How much of Σ(x − shift)² may be due to the shift, and so cancel.
     tolerated = 1 / 16 if variant.kind == F64 else 63 / 64
-    shift, again = channels.load_record(table, first)[1], not variant.backward
+    shift, again = records.load(table, first)[1], not variant.backward
     while True:
         sums = _add_records(variant, table, first, items, team, shift)
         count, _, total, squares = sums
         if not again or total == 0 or total * total < tolerated * count * squares:
             return sums
         shift, again = shift + total / count, False
-
-
-@gpu.function
-def finish(variant: Variant, statistics: Statistics, size: int, channel: int, sums: Record) -> None:
-    """Write one of `size` channels' mean and variance, or its dscale and dbias."""
-    count, shift, total, squares = sums
-    if variant.backward:
-        inv_std = channels.inv_std(statistics, channels.read(statistics.variance, channel, 1.0))
-        first, second = squares * inv_std if count else 0.0, total
-    else:
-        first, second = channels.moments_from_sums(count, shift, total, squares)
-    channels.write(statistics.reduced, channel, first)
-    channels.write(statistics.reduced, size + channel, second)
-    if statistics.counted:
-        gpu.store(statistics.counted + 8 * channel, I64, count)

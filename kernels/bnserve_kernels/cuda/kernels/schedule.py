@@ -1,13 +1,18 @@
 """One launch for a whole operation: each block finds its role from its number.
 
-*Reducers* sum one part of a strip, *mergers* turn a channel's parts into its statistics, and
-*writers* write one part of a strip. A round's counter says how many of its blocks are through.
-A block waits only for blocks with lower numbers, which the GPU has already started and which never
-wait for it. Writers trail reducers closely enough to find their input still in the L2 cache.
+*Reducers* sum one part of a strip, *mergers* add up a channel's parts, and *writers* write one
+part of a strip. They come in that order. The GPU starts blocks in order, so whatever a block waits
+for is already running.
+
+Where a strip fits in shared memory, its reducers stay *together*: they merge each other's sums
+and write from the copy that they hold, so that the input is read once.
 """
 
 from bnserve_kernels.cuda.arguments import (
-    COUNTER_BYTES,
+    CHANNELS_TABLE,
+    FIXED,
+    REDUCE,
+    WRITE,
     Schedule,
     Statistics,
     Tensors,
@@ -15,59 +20,79 @@ from bnserve_kernels.cuda.arguments import (
     Variant,
     Walk,
 )
-from bnserve_kernels.cuda.kernels import affine, channels, reduce, walk
+from bnserve_kernels.cuda.kernels import affine, channels, records, reduce, ring, walk
 from bnserve_kernels.cuda.kernels.walk import Strip
 from bnserve_kernels.cuda.target import gpu
 
 REDUCER, MERGER, WRITER = range(3)
+_STAY = -1
 
 
 @gpu.function
-def _role(schedule: Schedule) -> tuple[int, int, int]:
-    """(role, round, number among the round's blocks of that role)."""
-    early = schedule.reducers + schedule.mergers
-    round_, number = gpu.divide32(gpu.block(), early + schedule.writers)
+def _role(schedule: Schedule, reading: Walk, writing: Walk) -> tuple[int, int, int]:
+    """(role, strip, part). A merger has no strip of its own, and its part is its number."""
+    number = gpu.block()
+    if schedule.together:
+        strip, part = gpu.divide32(number, reading.parts)
+        return REDUCER, strip, part
     if number < schedule.reducers:
-        return REDUCER, round_, number
-    if number < early:
-        return MERGER, round_ - schedule.merge_lag, number - schedule.reducers
-    return WRITER, round_ - schedule.write_lag, number - early
+        part, strip = gpu.divide32(number, schedule.strips)
+        return REDUCER, strip, part
+    number = gpu.int32(number - schedule.reducers)
+    if number < schedule.mergers:
+        return MERGER, gpu.int32(0), number
+    # Last part first: the reducers' last reads are the likeliest to be in the cache still.
+    part, strip = gpu.divide32(number - schedule.mergers, schedule.strips)
+    return WRITER, strip, gpu.int32(writing.parts - 1 - part)
 
 
 @gpu.function
-def _wait(counter: int, blocks: int) -> None:
-    if gpu.thread() == 0:
-        while gpu.observe(counter) < blocks:
-            gpu.pause()
+def _share(schedule: Schedule, first: int, end: int, part: int) -> Strip:
+    first += part * schedule.share
+    return Strip(first, gpu.int32(max(min(schedule.share, end - first), 0)))
+
+
+@gpu.function
+def _collect(
+    schedule: Schedule, tensors: Tensors, variant: Variant, share: Strip, parts: int
+) -> None:
+    """Bring the parts of each channel of `share` into `schedule.span` records of the sums table."""
+    index, part = gpu.divide32(gpu.thread(), schedule.span)
+    if index < share.channels:
+        sums = records.NOTHING
+        while part < parts:
+            letter = records.receive(
+                tensors.mail, (share.first + index) * parts + part, tensors.stamp
+            )
+            sums = reduce.joined(variant, sums, letter) if sums[0] else letter
+            part = gpu.int32(part + schedule.span)
+        records.store(schedule.sums_table, gpu.thread(), sums)
     gpu.barrier()
 
 
 @gpu.function
-def _gather_strip(
+def _gather(
     variant: Variant,
-    size: int,
-    statistics: Statistics,
-    strip: Strip,
-    source: tuple[int, int, int],
-    partials: tuple[int, int, int],
+    table: int,
+    tensors: Tensors,
+    count: int,
+    items: int,
+    team_bits: int,
+    letters: tuple[int, int],
 ) -> None:
-    """Add up `source` (table, first record, records a channel), a team of threads to a channel.
+    """Add up `items` records for each of `count` channels.
 
-    The sums go to `partials` (table, part, parts), or with one part straight to the statistics.
+    Their sums are mailed as `letters`, (first, step), or `_STAY` in each channel's first record.
     """
-    table, first, items = source
-    destination, part, parts = partials
-    team, teams = 1, variant.threads
-    while team < min(variant.warp, items) and teams >= 2 * strip.channels:
-        team, teams = team * 2, teams >> 1
-    index, member = gpu.divide32(gpu.thread(), team)
-    while index < strip.channels:
-        sums = reduce.gather(variant, table, first + index * items, items, team)
-        if member == 0 and parts == 1:
-            reduce.finish(variant, statistics, size, strip.first + index, sums)
+    index, member = gpu.int32(gpu.thread() >> team_bits), gpu.thread() & ((1 << team_bits) - 1)
+    while index < count:
+        sums = reduce.gather(variant, table, index * items, items, gpu.int32(1 << team_bits))
+        if member == 0 and letters[0] == _STAY:
+            records.store(table, index * items, sums)
         elif member == 0:
-            channels.store_record(destination, (strip.first + index) * parts + part, sums)
-        index += teams
+            records.send(tensors.mail, letters[0] + index * letters[1], tensors.stamp, sums)
+        index = gpu.int32(index + (variant.threads >> team_bits))
+    gpu.barrier()
 
 
 @gpu.function
@@ -80,50 +105,66 @@ def run(
     tensors: Tensors,
     statistics: Statistics,
 ) -> None:
-    role, round_, number = _role(schedule)
-    if round_ < 0 or round_ >= schedule.rounds:
-        return
-    counter = tensors.counters + round_ * COUNTER_BYTES
-    # The round's last block takes the counter back to 0, ready for the next launch.
-    last = schedule.reducers + schedule.mergers + schedule.writers - 1
-    part, place = gpu.divide32(number, schedule.strips)
-    strip = walk.strip_at(tiling, round_ * schedule.strips + place)
+    role, number, part = _role(schedule, reading, writing)
+    strip, parts, table = walk.strip_at(tiling, number), reading.parts, schedule.sums_table
+    # A writer is the last to need what it reads.
+    policy = gpu.cache_policy(role != WRITER or not statistics.operation & REDUCE)
+    route = writing if role == WRITER else reading
+    cursor, steps = walk.start(variant, tiling, route, strip, part)
+    ahead = cursor
+    if role == MERGER:
+        strip = _share(schedule, 0, tiling.channels, part)
+    else:
+        ahead = ring.fill(variant, tiling, route, tensors, cursor, steps, policy)
+    index = gpu.thread()
+    while index < strip.channels:
+        records.store(CHANNELS_TABLE, index, channels.parameters(statistics, strip.first + index))
+        index = gpu.int32(index + variant.threads)
 
-    if role != WRITER:
-        if role == REDUCER:
-            if strip.channels:
-                policy, mean = gpu.cache_policy(schedule.reread & 1), statistics.mean
-                reduce.accumulate(variant, tiling, reading, tensors, mean, strip, part, policy)
-            gpu.barrier()
-            source, parts = (gpu.shared_memory(), 0, tiling.items), reading.parts
-        else:
-            first = round_ * schedule.strips * tiling.strip + number * schedule.share
-            end = min((round_ + 1) * schedule.strips * tiling.strip, tiling.channels)
-            strip = Strip(first, min(schedule.share, end - first), 0)
-            source, parts = (tensors.partials, first * reading.parts, reading.parts), 1
-            _wait(counter, schedule.reducers)
-        partials = tensors.partials, part, parts
-        _gather_strip(variant, tiling.channels, statistics, strip, source, partials)
-        gpu.barrier()
-        if schedule.mergers and gpu.thread() == 0:
-            gpu.signal(counter, last)
-        if not schedule.then_write:
+    # The sums are in the sums table, this many records apart, or with 0 they come by mail.
+    spacing = 0
+    if role == REDUCER:
+        feed = ring.begin(reading, ahead, steps)
+        reduce.accumulate(variant, tiling, reading, tensors, strip, cursor, feed, policy, table)
+        if number + schedule.lookahead < schedule.strips:
+            distance = schedule.lookahead * tiling.strip * tiling.inner
+            ring.prefetch(
+                variant, tiling, reading, tensors, cursor, min(steps, schedule.prefetch), distance
+            )
+        stays = parts == 1 and schedule.local
+        letters = _STAY if stays else strip.first * parts + part, parts
+        _gather(variant, table, tensors, strip.channels, tiling.items, tiling.team_bits, letters)
+        if not (stays or schedule.together):
             return
-    elif schedule.mergers:
-        _wait(counter, schedule.reducers + schedule.mergers)
-        if gpu.thread() == 0:
-            gpu.acknowledge(counter, last)
+        spacing = tiling.items
+
+    if role == MERGER or (schedule.together and parts > 1):
+        share = strip
+        if schedule.together and not schedule.local:
+            share = _share(schedule, strip.first, strip.first + strip.channels, part)
+        _collect(schedule, tensors, variant, share, parts)
+        letters = _STAY if schedule.local else schedule.totals + share.first, 1
+        _gather(variant, table, tensors, share.channels, schedule.span, schedule.team_bits, letters)
+        if not (schedule.local or schedule.together):
+            return
+        spacing = schedule.span if schedule.local else 0
 
     index = gpu.thread()
     while index < strip.channels:
-        channel = strip.first + index
-        record = affine.coefficients(variant, statistics, tiling.channels, channel, part == 0)
-        channels.store_record(gpu.shared_memory(), index, record)
-        index += variant.threads
-    gpu.barrier()
-    if strip.channels:
-        # Last part first: the reducers' last reads are the likeliest to be in the cache.
-        part = writing.parts - 1 - part
-        reads_x = not variant.backward or statistics.training != 0
-        policy = gpu.cache_policy(schedule.reread & 2)
-        affine.write(variant, tiling, writing, tensors, strip, part, reads_x, policy)
+        channel, sums = strip.first + index, records.NOTHING
+        if spacing:
+            sums = records.load(table, index * spacing)
+        elif statistics.operation & REDUCE:
+            sums = records.receive(tensors.mail, schedule.totals + channel, tensors.stamp)
+        known, publishes = records.load(CHANNELS_TABLE, index), part == 0 or role == MERGER
+        record = channels.conclude(
+            variant, statistics, tiling.channels, channel, known, sums, publishes
+        )
+        records.store(CHANNELS_TABLE, index, record)
+        index = gpu.int32(index + variant.threads)
+
+    if statistics.operation & WRITE:
+        gpu.barrier()
+        feed = ring.begin(writing, ahead if role == WRITER else cursor, steps)
+        ignores_x = bool(variant.backward and statistics.operation & FIXED)
+        affine.write(variant, tiling, writing, tensors, strip, cursor, feed, ignores_x, policy)

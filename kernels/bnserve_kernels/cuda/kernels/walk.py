@@ -1,11 +1,11 @@
 """Which elements a thread visits.
 
 A thread loads aligned vectors only. Where a strip's row starts or ends inside one, the vector's
-other lanes are dead. An aligned vector with one live lane never leaves that lane's page, so it
-is safe to read whole.
+other lanes are dead. An aligned vector that starts inside the tensor never leaves the tensor's
+last page, so it is safe to read whole.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bnserve_kernels.cuda.arguments import Tensors, Tiling, Variant, Walk
 from bnserve_kernels.cuda.target import gpu
@@ -15,26 +15,71 @@ class Strip(NamedTuple):
     first: int
     """Its first channel."""
     channels: int
-    width: int
-    """Elements in one of its rows."""
 
 
 class Cursor(NamedTuple):
-    element: int
-    """Where the vector starts in the tensor."""
-    live: int
-    """A bit for each lane that belongs to the strip."""
-    row: int
-    """The element at which the strip's current row starts."""
+    position: int
+    """An element of the tensor, in the thread's vector."""
     along: int
-    """Elements from the row's first vector to this one."""
+    """Elements from the start of the strip's row to there: a multiple of the lanes."""
+
+
+class Place(NamedTuple):
+    """Where a lane is within one step."""
+
+    row: int
+    channel: int
+    """Counted from the strip's first."""
+    position: int
+    """In its plane."""
 
 
 @gpu.function
 def strip_at(tiling: Tiling, number: int) -> Strip:
     first = number * tiling.strip
-    channels = max(min(tiling.strip, tiling.channels - first), 0)
-    return Strip(first, channels, tiling.fold * channels * tiling.inner)
+    return Strip(first, gpu.int32(min(tiling.strip, tiling.channels - first)))
+
+
+@gpu.function
+def _width(variant: Variant, tiling: Tiling, strip: Strip) -> int:
+    if variant.planes:
+        return tiling.inner
+    return gpu.int32(tiling.fold * strip.channels * tiling.inner)
+
+
+@gpu.function
+def start(
+    variant: Variant, tiling: Tiling, route: Walk, strip: Strip, part: int
+) -> tuple[Cursor, int]:
+    """This thread's first vector in `part`, and how many it has there."""
+    ordinal = part * route.spacing * tiling.active + gpu.thread()
+    row, vector = gpu.divide(ordinal, tiling.across)
+    along = vector * variant.lanes
+    cursor = Cursor(row * tiling.pitch + strip.first * tiling.inner + along, along)
+    if route.stride > 1:
+        steps = route.whole + (ordinal < route.rest)
+    else:
+        steps = min(route.whole + (gpu.thread() < route.rest) - part * route.spacing, route.steps)
+    outside = along >= _width(variant, tiling, strip) and not variant.ragged
+    if not variant.planes and (outside or gpu.thread() >= tiling.active):
+        steps = 0
+    return cursor, gpu.int32(steps)
+
+
+@gpu.function
+def advance(variant: Variant, route: Walk, cursor: Cursor) -> Cursor:
+    position, along = cursor
+    if not variant.planes:
+        return Cursor(position + route.jump, along)
+    wraps = along >= route.turn
+    position += route.long_jump if wraps else route.jump
+    return Cursor(position, along - route.turn if wraps else along + route.slide)
+
+
+@gpu.function
+def element(variant: Variant, cursor: Cursor) -> int:
+    """The vector's first."""
+    return cursor.position & -variant.lanes if variant.ragged else cursor.position
 
 
 @gpu.function
@@ -43,84 +88,63 @@ def all_lanes(variant: Variant) -> int:
 
 
 @gpu.function
-def _lanes_below(variant: Variant, lane: int) -> int:
-    return gpu.int32((1 << gpu.int32(max(min(lane, variant.lanes), 0))) - 1)
-
-
-@gpu.function
-def _cursor(variant: Variant, width: int, row: int, along: int) -> Cursor:
-    """The vector `along` a strip's row, were the tensor endless."""
+def live(variant: Variant, tiling: Tiling, strip: Strip, cursor: Cursor) -> int:
+    """A bit for each lane of the vector that belongs to the strip."""
     if not variant.ragged:
-        live = all_lanes(variant) if variant.planes or along < width else 0
-        return Cursor(row + along, gpu.int32(live), row, along)
-    lead = row & (variant.lanes - 1)
-    live = _lanes_below(variant, width + lead - along) & (-1 << lead if along == 0 else -1)
-    return Cursor(row - lead + along, gpu.int32(live), row, along)
-
-
-@gpu.function
-def _clipped(variant: Variant, size: int, cursor: Cursor) -> Cursor:
-    """Without the lanes past the tensor's end. Only a folded row can straddle it."""
-    element, live, row, along = cursor
-    if variant.ragged and not variant.planes:
-        live &= _lanes_below(variant, size - element)
-    elif (row if variant.ragged else element) >= size:
-        live = 0
-    return Cursor(element, gpu.int32(live), row, along)
-
-
-@gpu.function
-def start(variant: Variant, tiling: Tiling, strip: Strip, step: int) -> Cursor:
-    """This thread's vector in `step`, counted from the top of the strip."""
-    row, vector = gpu.divide(step * tiling.active + gpu.thread(), tiling.across)
-    row = (row * tiling.fold * tiling.channels + strip.first) * tiling.inner
-    size = tiling.size if variant.planes or gpu.thread() < tiling.active else 0
-    return _clipped(variant, size, _cursor(variant, strip.width, row, vector * variant.lanes))
-
-
-@gpu.function
-def advance(variant: Variant, tiling: Tiling, walk: Walk, cursor: Cursor) -> Cursor:
-    element, live, row, along = cursor
+        return gpu.int32(all_lanes(variant))
+    lead, left = (
+        cursor.position & (variant.lanes - 1),
+        _width(variant, tiling, strip) - cursor.along,
+    )
     if not variant.planes:
-        return _clipped(variant, tiling.size, Cursor(element + walk.jump, live, row, along))
-    row, along, span = row + walk.jump, along + walk.slide, tiling.across * variant.lanes
-    if along >= span:
-        row, along = row + tiling.channels * tiling.inner, along - span
-    return _clipped(variant, tiling.size, _cursor(variant, tiling.inner, row, along))
+        # A folded row can reach past the tensor's end.
+        left = min(left, tiling.size - cursor.position)
+    end = max(
+        gpu.int32(gpu.int32(max(min(left, variant.lanes), -variant.lanes)) + lead), gpu.int32(0)
+    )
+    lanes = (1 << (end & 31)) - (1 << lead if cursor.along == 0 and end > lead else 1)
+    return gpu.int32(lanes & all_lanes(variant) if cursor.along or end > lead else 0)
 
 
 @gpu.function
-def place(variant: Variant, tiling: Tiling, strip: Strip, slot: int) -> tuple[int, int]:
-    """(channel of the strip, which of that channel's items) for one of this thread's slots.
-
-    The channel is −1 for a slot that is always dead.
-    """
-    if variant.planes:
-        return 0, gpu.thread()
-    row, vector = gpu.divide32(gpu.thread(), tiling.across)
-    lead = (row * tiling.fold * tiling.channels + strip.first) * tiling.inner & (variant.lanes - 1)
-    column = vector * variant.lanes - lead + slot
-    if gpu.thread() >= tiling.active or column < 0 or column >= strip.width:
-        return -1, 0
-    plane, position = gpu.divide32(column, tiling.inner)
-    folded, channel = gpu.divide32(plane, strip.channels)
-    return channel, (row * tiling.fold + folded) * tiling.inner + position
-
-
-@gpu.function
-def fetch(variant: Variant, tensor: int, cursor: Cursor, policy: int) -> Any:
-    if not cursor.live:
-        return gpu.BLANK
-    size = variant.lanes * variant.itemsize
-    return gpu.load_vector(tensor + cursor.element * variant.itemsize, size, policy)
-
-
-@gpu.function
-def counted(variant: Variant, tensors: Tensors, cursor: Cursor) -> int:
-    """The live lanes that the mask lets through."""
-    if not (variant.ragged and tensors.mask and cursor.live):
-        return cursor.live
-    flags, lanes = gpu.load_bits(tensors.mask + cursor.element, variant.lanes), 0
+def counted(variant: Variant, tensors: Tensors, cursor: Cursor, lanes: int) -> int:
+    """Those of `lanes` that the mask lets through."""
+    if not (variant.ragged and tensors.mask and lanes):
+        return lanes
+    flags, passed = gpu.load_bits(tensors.mask + element(variant, cursor)), 0
     for lane in range(variant.lanes):
-        lanes |= ((flags >> 8 * lane & 0xFF) != 0) << lane
-    return gpu.int32(lanes & cursor.live)
+        passed |= ((flags >> 8 * lane & 0xFF) != 0) << lane
+    return gpu.int32(passed & lanes)
+
+
+@gpu.function
+def places(variant: Variant, tiling: Tiling, strip: Strip) -> tuple[Place, int]:
+    """The place of this thread's first slot in the strip, and a bit for each slot that is in it."""
+    if variant.planes:
+        return Place(gpu.thread(), gpu.int32(0), gpu.int32(0)), gpu.int32(1)
+    row, vector = gpu.divide32(gpu.thread(), tiling.across)
+    lead = (
+        (row * tiling.pitch + strip.first * tiling.inner) & (variant.lanes - 1)
+        if variant.ragged
+        else 0
+    )
+    column = gpu.int32(vector * variant.lanes - lead)
+    slots = 0
+    if gpu.thread() < tiling.active:
+        width = _width(variant, tiling, strip)
+        for slot in range(variant.slots):
+            slots |= (0 <= gpu.int32(column + slot) < width) << slot
+    plane, position = gpu.divide32(max(column, 0), tiling.inner)
+    folded, channel = gpu.divide32(plane, strip.channels)
+    return Place(gpu.int32(row * tiling.fold + folded), channel, position), gpu.int32(slots)
+
+
+@gpu.function
+def next_place(tiling: Tiling, strip: Strip, place: Place) -> Place:
+    row, channel, position = place
+    position = gpu.int32(position + 1)
+    if position == gpu.int32(tiling.inner):
+        channel, position = gpu.int32(channel + 1), gpu.int32(0)
+    if channel == strip.channels:
+        row, channel = gpu.int32(row + 1), gpu.int32(0)
+    return Place(row, channel, position)

@@ -7,13 +7,15 @@ import re
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numba
+import numpy as np
 import platformdirs
 from cuda.bindings import nvjitlink
 
 from bnserve_kernels import formulas
-from bnserve_kernels.cuda.arguments import Entry
+from bnserve_kernels.cuda.arguments import Entry, codes
 from bnserve_kernels.cuda.target.toolchain import cuda, typeof
 
 Capability = tuple[int, int]
@@ -22,8 +24,10 @@ SYMBOL = "bnserve"
 
 
 def ptx(entry: Entry, capability: Capability) -> str:
-    signature, bounds = tuple(map(typeof, entry.example)), (entry.threads, entry.blocks)
-    source: str = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[0]
+    signature, bounds = tuple(map(_numba_type, entry.groups)), (entry.threads, entry.blocks)
+    source: str = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[
+        0
+    ]
     (mangled,) = re.findall(r"\.entry (\w+)", source)
     return source.replace(mangled, SYMBOL)
 
@@ -47,7 +51,9 @@ class Cache:
 
     def __init__(self, capability: Capability) -> None:
         self._capability = capability
-        build = hashlib.sha256(repr((capability, metadata.version("numba-cuda"), nvjitlink.version())).encode())
+        build = hashlib.sha256(
+            repr((capability, metadata.version("numba-cuda"), nvjitlink.version())).encode()
+        )
         for source in [Path(formulas.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]:
             build.update(source.read_bytes())
         root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
@@ -67,6 +73,10 @@ class Cache:
                 file.write(_digest(cubin) + b"\n" + cubin)
             Path(temporary).replace(path)
         return cubin
+
+
+def _numba_type(group: Any) -> Any:
+    return typeof(group(*(np.dtype(code).type() for code in codes(group))))
 
 
 def _digest(cubin: bytes) -> bytes:

@@ -5,11 +5,12 @@ Kernels and allocations go on the legacy default stream, 0, which orders them am
 
 import ctypes
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from bnserve_kernels.cuda.arguments import THREADS, Entry, Machine
+from bnserve_kernels.cuda.arguments import THREADS, Entry, Grid, Machine
 from bnserve_kernels.cuda.target.compile import SYMBOL, Cache
 from bnserve_kernels.errors import Error, FailedPrecondition, ResourceExhausted
 
@@ -56,11 +57,13 @@ class Driver:
             raise FailedPrecondition(f"its compute capability is {capability}, below {_OLDEST}")
         self._context = _checked(*cu.cuDevicePrimaryCtxRetain(device))
         self._arguments = _Arguments()
+        self._most_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._cache = Cache(capability)
         self.machine = Machine(
             threads=THREADS,
             warp=attribute("WARP_SIZE"),
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             cache_bytes=attribute("L2_CACHE_SIZE"),
             memory_bytes=_checked(*cu.cuDeviceTotalMem(device)),
         )
@@ -71,17 +74,28 @@ class Driver:
 
     def load(self, entry: Entry) -> Any:
         module = self._call(cu.cuModuleLoadData, self._cache.cubin(entry))
-        return self._call(cu.cuModuleGetFunction, module, SYMBOL.encode())
+        function = self._call(cu.cuModuleGetFunction, module, SYMBOL.encode())
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call(cu.cuFuncSetAttribute, function, limit, self._most_shared)
+        return function
 
-    def launch(self, kernel: Any, blocks: int, shared_bytes: int, arguments: bytes) -> None:
-        buffer, size, extra = self._arguments.parts
-        buffer.raw, size.value = arguments, len(arguments)
-        cu.cuCtxSetCurrent(self._context)
-        (status,) = cu.cuLaunchKernel(
-            kernel, blocks, 1, 1, self.machine.threads, 1, 1, shared_bytes, _DEFAULT, 0, extra
-        )
-        if status:
-            _checked(status)
+    def launcher(self, kernel: Any, grid: Grid) -> Callable[[bytes], None]:
+        """A function that queues `kernel` on its packed arguments."""
+        config, context, local = cu.CUlaunchConfig(), self._context, self._arguments
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.machine.threads, 1, 1
+        config.sharedMemBytes = grid.shared_bytes
+        make_current, launch = cu.cuCtxSetCurrent, cu.cuLaunchKernelEx
+
+        def start(arguments: bytes) -> None:
+            buffer, size, extra = local.parts
+            buffer.raw, size.value = arguments, len(arguments)
+            make_current(context)
+            (status,) = launch(config, kernel, 0, extra)
+            if status:
+                _checked(status)
+
+        return start
 
     def allocate(self, size: int) -> int:
         return int(self._call(cu.cuMemAllocAsync, size, _DEFAULT))

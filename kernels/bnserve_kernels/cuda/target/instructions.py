@@ -16,7 +16,13 @@ from bnserve_kernels.cuda.target.toolchain import cgutils, cuda, intrinsic, type
 function = cuda.jit(device=True, forceinline=True)
 formula = function
 int32 = types.int32
-_REGISTERS = {"r": types.uint32, "l": types.int64, "d": types.float64}
+_REGISTERS = {
+    "r": types.uint32,
+    "n": types.uint32,
+    "i": types.int32,
+    "l": types.int64,
+    "d": types.float64,
+}
 _MOST_REGISTERS = 8
 _WORD = np.uint32(0)
 BLANK = (_WORD,) * 4
@@ -64,28 +70,19 @@ def _ptx(text: str, results: str, operands: str, ordered: bool = False) -> Any:
     return _instruction(results, operands, emit)
 
 
-def _pair_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, ir.VectorType(ir.DoubleType(), 2).as_pointer())
-
-
-def _emit_load_pair(builder: Any, outputs: list[Any], values: list[Any]) -> list[Any]:
-    pair = builder.load(_pair_at(builder, values[0]), align=16)
-    return [builder.extract_element(pair, ir.IntType(32)(index)) for index in range(2)]
-
-
 def _emit_shared_memory(builder: Any, outputs: list[Any], values: list[Any]) -> list[Any]:
-    table = builder.module.globals.get("table")
-    if table is None:
-        table = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "table", 3)
-        table.linkage, table.align = "external", 128
-    generic = builder.addrspacecast(table, table.value_type.as_pointer())
-    return [builder.ptrtoint(generic, outputs[0])]
+    memory = builder.module.globals.get("block_memory")
+    if memory is None:
+        memory = ir.GlobalVariable(
+            builder.module, ir.ArrayType(ir.IntType(8), 0), "block_memory", 3
+        )
+        memory.linkage, memory.align = "external", 128
+    return [builder.ptrtoint(memory, outputs[0])]
 
 
 def _emit_divide(builder: Any, outputs: list[Any], values: list[Any]) -> list[Any]:
     quotient = builder.udiv(*values)
-    both = quotient, builder.sub(values[0], builder.mul(quotient, values[1]))
-    return [builder.zext(value, ir.IntType(64)) for value in both]
+    return [quotient, builder.sub(values[0], builder.mul(quotient, values[1]))]
 
 
 @intrinsic
@@ -101,12 +98,11 @@ def registers(typing: Any, initial: Any) -> Any:
     return types.CPointer(element)(element), generate
 
 
-# A plain load, which the compiler may hoist so that several are in flight.
-load_pair = _instruction("dd", "l", _emit_load_pair)
-store_pair = _ptx("st.v2.f64 [$0], {$1, $2};", "", "ldd", True)
-shared_memory = _instruction("l", "", _emit_shared_memory)
+load_pair = _ptx("ld.shared.v2.f64 {$0, $1}, [$2];", "dd", "r", True)
+store_pair = _ptx("st.shared.v2.f64 [$0], {$1, $2};", "", "rdd", True)
+shared_memory = _instruction("r", "", _emit_shared_memory)
 divide = _instruction("ll", "ll", _emit_divide)
-divide32 = _instruction("ll", "rr", _emit_divide)
+divide32 = _instruction("ii", "ii", _emit_divide)
 fma = _ptx("fma.rn.f64 $0, $1, $2, $3;", "d", "ddd")
 barrier = _ptx("barrier.sync 0;", "", "", True)
 rough_inverse = _ptx("rcp.approx.ftz.f64 $0, $1;", "d", "d")
@@ -115,19 +111,27 @@ shuffle = _ptx(
     " shfl.sync.bfly.b32 b, b, $2, 31, $3; mov.b64 $0, {a, b};}",
     *("d", "drr", True),
 )
-signal = _ptx("red.release.gpu.global.inc.u32 [$0], $1;", "", "lr", True)
-acknowledge = _ptx("red.relaxed.gpu.global.inc.u32 [$0], $1;", "", "lr", True)
-observe = _ptx("ld.acquire.gpu.global.u32 $0, [$1];", "r", "l", True)
-pause = _ptx("nanosleep.u32 64;", "", "", True)
+team_barrier = _ptx("bar.warp.sync $0;", "", "r", True)
+post = _ptx(
+    "{.reg .b128 w; mov.b128 w, {$1, $2}; st.relaxed.gpu.global.b128 [$0], w;}", "", "ldl", True
+)
+peek = _ptx(
+    "{.reg .b128 w; ld.relaxed.gpu.global.b128 w, [$2]; mov.b128 {$0, $1}, w;}", "dl", "l", True
+)
+pause = _ptx("nanosleep.u32 100;", "", "", True)
 
 _keep = _ptx("createpolicy.fractional.L2::evict_normal.b64 $0, 1.0;", "l", "")
 _evict = _ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "l", "")
-_load16 = _ptx("ld.global.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], $5;", "rrrr", "ll", True)
-_load8 = _ptx("ld.global.L2::cache_hint.v2.b32 {$0, $1}, [$2], $3;", "rr", "ll", True)
-_store16 = _ptx("st.global.L2::cache_hint.v4.b32 [$0], {$1, $2, $3, $4}, $5;", "", "lrrrrl", True)
-_store8 = _ptx("st.global.L2::cache_hint.v2.b32 [$0], {$1, $2}, $3;", "", "lrrl", True)
-_load_bits8, _load_bits16, _load_bits32, _load_bits64 = (
-    _ptx(f"ld.global.u{bits} $0, [$1];", "l", "l", True) for bits in (8, 16, 32, 64)
+request = _ptx("cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2;", "", "rll", True)
+commit = _ptx("cp.async.commit_group;", "", "", True)
+await_all_but = _ptx("cp.async.wait_group $0;", "", "n", True)
+load_vector = _ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r", True)
+prefetch = _ptx("prefetch.global.L2 [$0];", "", "l", True)
+_store_words = _ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr", True)
+# Predicated, not branched, so that one load need not wait for the last.
+_load_word = _ptx(
+    "{.reg .pred p; setp.ne.u64 p, $1, 0; mov.b64 $0, 0; @p ld.global.u64 $0, [$1];}",
+    *("l", "l", True),
 )
 _store_bits8, _store_bits16, _store_bits32, _store_bits64 = (
     _ptx(f"st.global.u{bits} [$0], $1;", "", "ll", True) for bits in (8, 16, 32, 64)
@@ -153,12 +157,12 @@ _SIGNED = sum((dtype.kind == "i") << kind for kind, dtype in enumerate(DTYPES))
 
 @function
 def thread() -> Any:
-    return types.int64(cuda.threadIdx.x)
+    return int32(cuda.threadIdx.x)
 
 
 @function
 def block() -> Any:
-    return types.int64(cuda.blockIdx.x)
+    return int32(cuda.blockIdx.x)
 
 
 @function
@@ -169,14 +173,6 @@ def cache_policy(keep: int) -> Any:
 @function
 def size_of(kind: int) -> int:
     return 1 << (_LOG_SIZES >> 2 * kind & 3)
-
-
-@function
-def load_vector(address: int, size: int, policy: int) -> Any:
-    if size == 16:
-        return _load16(address, policy)
-    low, high = _load8(address, policy)
-    return low, high, _WORD, _WORD
 
 
 @function
@@ -202,26 +198,35 @@ def _word(values: Any, kind: int, index: int) -> Any:
 
 
 @function
-def store_vector(address: int, size: int, kind: int, values: Any, policy: int) -> None:
+def narrow(values: Any, kind: int) -> Any:
     words = registers(_WORD)
-    for index in range(size >> 2):
+    for index in range(4):
         words[index] = _word(values, kind, index)
-    if size == 16:
-        _store16(address, words[0], words[1], words[2], words[3], policy)
+    return words[0], words[1], words[2], words[3]
+
+
+@function
+def store_vector(address: int, vector: Any) -> None:
+    _store_words(address, vector[0], vector[1], vector[2], vector[3])
+
+
+@function
+def store_lane(address: int, vector: Any, kind: int, index: int) -> None:
+    if kind == F64:
+        _store_bits64(address, vector[2 * index + 1] << 32 | vector[2 * index])
+    elif kind == F32:
+        _store_bits32(address, vector[index])
     else:
-        _store8(address, words[0], words[1], policy)
+        _store_bits16(address, vector[index >> 1] >> 16 * (index & 1))
 
 
 @function
-def load_bits(address: int, size: int) -> Any:
-    if size <= 2:
-        return _load_bits8(address) if size == 1 else _load_bits16(address)
-    return _load_bits32(address) if size == 4 else _load_bits64(address)
+def load_bits(address: int) -> Any:
+    return _load_word(address & -8) >> 8 * (address & 7)
 
 
 @function
-def load_float(address: int, kind: int) -> Any:
-    bits = load_bits(address, size_of(kind))
+def as_float(bits: int, kind: int) -> Any:
     if kind == F64:
         return _from_words(bits, bits >> 32)
     if kind == F16:
@@ -230,10 +235,11 @@ def load_float(address: int, kind: int) -> Any:
 
 
 @function
-def load_integer(address: int, kind: int) -> Any:
-    size = size_of(kind)
-    bits, spare = load_bits(address, size), 64 - 8 * size
-    return float(bits << spare >> spare) if _SIGNED >> kind & 1 else float(types.uint64(bits))
+def as_integer(bits: int, kind: int) -> float:
+    spare = 64 - 8 * size_of(kind)
+    if _SIGNED >> kind & 1:
+        return float(bits << spare >> spare)
+    return float(types.uint64(bits << spare) >> types.uint64(spare))
 
 
 @function

@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.cuda.arguments import Entry, Machine
+from bnserve_kernels.cuda.arguments import Entry, Grid, Machine, packing
 from bnserve_kernels.cuda.target import simulated_instructions
 from bnserve_kernels.cuda.target.toolchain import cuda
 from bnserve_kernels.errors import ResourceExhausted
@@ -19,7 +18,14 @@ from bnserve_kernels.errors import ResourceExhausted
 
 class Driver:
     # So small that tensors of a few hundred elements need every kind of schedule.
-    machine = Machine(threads=8, warp=4, multiprocessors=2, cache_bytes=2**15, memory_bytes=2**28)
+    machine = Machine(
+        threads=8,
+        warp=4,
+        multiprocessors=2,
+        shared_bytes=228 * 32,
+        cache_bytes=2**14,
+        memory_bytes=2**28,
+    )
 
     def __init__(self) -> None:
         self._memory: dict[int, Array] = {}
@@ -28,16 +34,25 @@ class Driver:
     def load(self, entry: Entry) -> Any:
         return entry
 
-    def launch(self, kernel: Any, blocks: int, shared_bytes: int, arguments: bytes) -> None:
-        words = (arguments[at : at + 8] for at in range(0, len(arguments), 8))
-        body = functools.partial(kernel.function, *_unpacked(kernel.example, words))
+    def launcher(self, kernel: Any, grid: Grid) -> Callable[[bytes], None]:
+        return functools.partial(self._launch, kernel, grid)
+
+    def _launch(self, kernel: Any, grid: Grid, arguments: bytes) -> None:
+        blocks, together, shared_bytes = grid
+        words = iter(packing(*kernel.groups).unpack(arguments))
+        body = functools.partial(
+            kernel.function, *(_unpacked(group, words) for group in kernel.groups)
+        )
+        shared = [simulated_instructions.Block(kernel.threads) for _ in range(together)]
         simulated = cuda.jit(simulated_instructions.as_thread)
         with self._one_kernel_at_a_time:
             # The simulator polls its threads, and would keep each waiting for 5 ms at a barrier.
             interval = sys.getswitchinterval()
             sys.setswitchinterval(1e-5)
             try:
-                simulated[blocks, kernel.threads, 0, shared_bytes](body)
+                simulated[
+                    blocks // together, (kernel.threads, together), 0, together * shared_bytes
+                ](body, shared, shared_bytes)
             finally:
                 sys.setswitchinterval(interval)
 
@@ -72,10 +87,7 @@ class Driver:
         pass
 
 
-def _unpacked(example: Any, words: Iterator[bytes]) -> Any:
-    """The next `words`, in the shape and types of `example`."""
-    if isinstance(example, tuple):
-        return getattr(example, "_make", tuple)([_unpacked(field, words) for field in example])
-    if isinstance(example, float):
-        return np.frombuffer(next(words), np.float64)[0]
-    return struct.unpack("q", next(words))[0]
+def _unpacked(group: Any, words: Iterator[Any]) -> Any:
+    """The next `words` as a `group`. Floats are NumPy's, which divide by 0 as the GPU does."""
+    fields = (next(words) for _ in group._fields)
+    return group(*(np.float64(field) if type(field) is float else field for field in fields))

@@ -3,6 +3,9 @@
 import collections
 import ctypes
 import queue
+import struct
+import threading
+import time
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -18,7 +21,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 BLANK: Any = bytes(VECTOR_BYTES)
 int32 = int
 divide = divide32 = divmod
-_mail: dict[tuple[int, int], queue.SimpleQueue[float]] = collections.defaultdict(queue.SimpleQueue)
+_PATIENCE = 60
+"""Seconds after which a wait counts as a deadlock."""
+_this = threading.local()
+_news = threading.Condition()
 
 
 def function(code: Function) -> Function:
@@ -31,26 +37,47 @@ def formula(code: Function) -> Function:
     return cast(Function, types.FunctionType(code.__code__, {**code.__globals__, "math": np}))
 
 
-def as_thread(body: Callable[[], None]) -> None:
-    """The simulated kernel. The simulator gives its module, this one, a `cuda` for each thread."""
+class Block:
+    """What the threads of one block share, besides memory."""
+
+    def __init__(self, threads: int) -> None:
+        self.barrier = threading.Barrier(threads, timeout=_PATIENCE)
+        self.mail: dict[tuple[int, int], Any] = collections.defaultdict(queue.SimpleQueue)
+
+
+def as_thread(body: Callable[[], None], blocks: list[Block], shared_bytes: int) -> None:
+    """The simulated kernel.
+
+    The simulator runs one block at a time, so each of its blocks holds as many of ours as must
+    run together.
+    """
+    row = int(cuda.threadIdx.y)
+    _this.thread, _this.block = int(cuda.threadIdx.x), int(cuda.blockIdx.x) * len(blocks) + row
+    _this.barrier, _this.mail = blocks[row].barrier, blocks[row].mail
+    _this.memory = cuda.shared.array(0, np.dtype(np.uint8)).ctypes.data + row * shared_bytes
+    _this.requests, _this.groups, _this.deadline = [], [], time.monotonic() + _PATIENCE
     with np.errstate(all="ignore"):
         body()
 
 
 def thread() -> int:
-    return int(cuda.threadIdx.x)
+    return int(_this.thread)
 
 
 def block() -> int:
-    return int(cuda.blockIdx.x)
+    return int(_this.block)
 
 
 def barrier() -> None:
-    cuda.syncthreads()
+    _this.barrier.wait()
 
 
 def shared_memory() -> int:
-    return int(cuda.shared.array(0, np.dtype(np.uint8)).ctypes.data)
+    return int(_this.memory)
+
+
+def team_barrier(members: int) -> None:
+    """Order memory among some threads of a warp. Here the shuffles that follow do that."""
 
 
 def registers(initial: Any) -> Any:
@@ -60,8 +87,8 @@ def registers(initial: Any) -> Any:
 
 def shuffle(value: float, distance: int, members: int) -> float:
     """Swap values with the thread whose number differs in the bit `distance`."""
-    _mail[thread(), thread() ^ distance].put(value)
-    return _mail[thread() ^ distance, thread()].get(timeout=60)
+    _this.mail[thread(), thread() ^ distance].put(value)
+    return np.float64(_this.mail[thread() ^ distance, thread()].get(timeout=_PATIENCE))
 
 
 def fma(a: float, b: float, c: float) -> float:
@@ -82,21 +109,51 @@ def _at(address: int, kind: int, count: int = 1) -> Array:
 
 
 def cache_policy(keep: int) -> int:
-    """A hint for loads and stores: whether their lines are worth keeping in the L2 cache."""
+    """A hint for loads: whether their lines are worth keeping in the L2 cache."""
     return keep
 
 
-def load_vector(address: int, size: int, policy: int) -> Any:
-    return ctypes.string_at(address, size)
+def request(slot: int, address: int, policy: int) -> None:
+    """Start copying a vector into the ring. It lands no sooner than it must."""
+    _this.requests.append((slot, address))
+
+
+def prefetch(address: int) -> None:
+    """A hint that `address` will soon be read."""
+
+
+def commit() -> None:
+    """Close a group of requests, which may be empty."""
+    _this.groups.append(_this.requests)
+    _this.requests = []
+
+
+def await_all_but(groups: int) -> None:
+    """Wait for all of this thread's groups but the latest `groups`."""
+    while len(_this.groups) > groups:
+        for slot, address in _this.groups.pop(0):
+            ctypes.memmove(slot, address, VECTOR_BYTES)
+
+
+def load_vector(slot: int) -> Any:
+    return ctypes.string_at(slot, VECTOR_BYTES)
 
 
 def lane(vector: Any, kind: int, index: int) -> float:
     return np.float64(np.frombuffer(vector, DTYPES[kind])[index])
 
 
-def store_vector(address: int, size: int, kind: int, values: Any, policy: int) -> None:
-    count = size // size_of(kind)
-    _at(address, kind, count)[:] = np.array(values[:count])
+def narrow(values: Any, kind: int) -> Any:
+    """A vector of `values`, rounded."""
+    return np.array(values[: VECTOR_BYTES // size_of(kind)]).astype(DTYPES[kind]).tobytes()
+
+
+def store_vector(address: int, vector: Any) -> None:
+    ctypes.memmove(address, vector, VECTOR_BYTES)
+
+
+def store_lane(address: int, vector: Any, kind: int, index: int) -> None:
+    ctypes.memmove(address, vector[index * size_of(kind) :], size_of(kind))
 
 
 def load_pair(address: int) -> tuple[float, float]:
@@ -108,15 +165,16 @@ def store_pair(address: int, first: float, second: float) -> None:
     _at(address, F64, 2)[:] = first, second
 
 
-def load_bits(address: int, size: int) -> int:
-    return int.from_bytes(ctypes.string_at(address, size), "little")
+def load_bits(address: int) -> int:
+    """The bytes from `address` to the next multiple of 8. Address 0 reads as 0."""
+    return int.from_bytes(ctypes.string_at(address, 8 - address % 8), "little") if address else 0
 
 
-def load_float(address: int, kind: int) -> float:
-    return np.float64(_at(address, kind)[0])
+def as_float(bits: int, kind: int) -> float:
+    return lane(bits.to_bytes(8, "little"), kind, 0)
 
 
-load_integer = load_float
+as_integer = as_float
 
 
 def store(address: int, kind: int, value: float) -> None:
@@ -124,18 +182,22 @@ def store(address: int, kind: int, value: float) -> None:
     _at(address, kind)[:] = np.array([value])
 
 
-def observe(counter: int) -> int:
-    """Read a counter, and see all that was written before the signals that it holds."""
-    return ctypes.c_uint32.from_address(counter).value
+def post(address: int, value: float, stamp: int) -> None:
+    """Store both at once, for other blocks to see."""
+    with _news:
+        ctypes.memmove(address, struct.pack("dq", value, stamp), 16)
+        _news.notify_all()
 
 
-def signal(counter: int, last: int) -> None:
-    """Publish this block's writes, and add 1 to a counter that goes from `last` back to 0."""
-    ctypes.c_uint32.from_address(counter).value = (observe(counter) + 1) % (last + 1)
-
-
-acknowledge = signal
+def peek(address: int) -> tuple[float, int]:
+    with _news:
+        value, stamp = struct.unpack("dq", ctypes.string_at(address, 16))
+    return np.float64(value), stamp
 
 
 def pause() -> None:
-    raise RuntimeError("a block waits for a later one, which the simulator has yet to start")
+    """Let other threads run before polling again."""
+    if time.monotonic() > _this.deadline:
+        raise RuntimeError("a block waits for one that is not running")
+    with _news:
+        _news.wait(0.01)
