@@ -5,7 +5,7 @@ import math
 from typing import TypeVar
 
 from bnserve_kernels import checks, running
-from bnserve_kernels.errors import Conflict, NotFound, invalid
+from bnserve_kernels.errors import Conflict, InvalidArgument, NotFound, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
@@ -67,7 +67,10 @@ async def set_model(
                 new.state.version = int(checks.count("version", layer.state.version, ()))
             else:
                 raise invalid("channels", f"a shape for the new layer {layer.name!r}", None)
-            new.state = running.assign(new.state, new.settings, given)
+            try:
+                new.state = running.assign(new.state, new.settings, given)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{error}, in the layer {layer.name!r}") from None
             new.frozen = layer.frozen if layer.HasField("frozen") else new.frozen
             written[layer.name] = new
         _replace(transaction, place, before, written if request.replace else before | written)

@@ -14,7 +14,7 @@ from bnserve_server.config import Config
 from bnserve_server.logs import log
 from bnserve_server.metrics import Metrics
 from bnserve_server.store.database import Database, Interrupted
-from bnserve_server.store.transaction import Cached, Key, Transaction
+from bnserve_server.store.transaction import Cached, Key, Transaction, uncached
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Committer:
         self.database = database
         self.publish: Callable[[dict[Key, Record | None], float], None] = lambda *_: None
         """Told of every session that a transaction saw, and of when that began."""
-        self.cached: Cached = _unknown
+        self.cached: Cached = uncached
         """Asked by writes alone, each of which starts after the last has been published."""
         self._config = config
         self._metrics = metrics
@@ -122,7 +122,7 @@ class Committer:
     def _transact(self, lane: _Lane, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
         if lane.is_writing:
             lane.database.begin({model for job in jobs for model in job.models})
-        cached = self.cached if lane.is_writing else _unknown
+        cached = self.cached if lane.is_writing else uncached
         transaction = Transaction(lane.database, self._config, cached)
         transaction.read_receipts([job.receipt for job in jobs if job.receipt])
         outcomes = [_attempt(job, transaction) for job in jobs]
@@ -130,10 +130,6 @@ class Committer:
             transaction.flush()
             lane.database.execute("COMMIT")
         return transaction, outcomes
-
-
-def _unknown(model: str, layer: str) -> None:
-    return None
 
 
 def _resolve(future: asyncio.Future[Any], outcome: Any) -> None:

@@ -43,8 +43,12 @@ class Arrival(NamedTuple):
     digest: bytes
 
 
+def uncached(model: str, layer: str) -> None:
+    return None
+
+
 class Transaction:
-    def __init__(self, database: Database, config: Config, cached: Cached) -> None:
+    def __init__(self, database: Database, config: Config, cached: Cached = uncached) -> None:
         self._cached = cached
         self._execute = database.execute
         self._config = config
