@@ -19,6 +19,14 @@ lint: $(VENV)/.dev check-stubs
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
+
+# On a machine with an NVIDIA GPU: the kernel and service suites on it, and then its benchmark.
+test-gpu: $(VENV)/.dev
+	BNSERVE_TEST_DEVICE=cuda $(BIN)/pytest tests/kernels tests/service
+	$(BIN)/python -m benchmarks.cuda
+
 # Stubs come from the oldest grpcio and protobuf that the package admits, as newer runtimes read
 # older stubs and not the other way round.
 STUBS_OUT ?= protos
@@ -44,6 +52,14 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -c constraints.txt -e '.[dev]'
+	@# Its own requirements would downgrade ml_dtypes, which it works well without.
+	$(PIP) -c constraints.txt --no-deps tritonclient
+	touch $@
+
+# Triton's wheel needs NumPy 1.
+$(VENV)-triton/.ready:
+	$(PYTHON) -m venv $(VENV)-triton
+	$(VENV)-triton/bin/pip install --quiet nvidia-pytriton==0.7.0
 	touch $@
 
 $(VENV)-stubs/.ready:
