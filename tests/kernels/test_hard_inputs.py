@@ -127,6 +127,14 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_channel(row, poison, dty
     assert not np.isfinite(result.mean[0]) and np.isnan(result.variance[0])
 
 
+@every_dtype
+@pytest.mark.parametrize("name", ["mean", "variance", "scale", "bias"])
+def test_a_nan_with_every_payload_bit_set_stays_nan(name, dtype, device):
+    given = {"mean": [0], "variance": [1], name: np.array([2**63 - 1]).view(np.float64)}
+    y = kernels.forward(normal((20, 1), dtype), device=device, **given).y
+    assert np.isnan(y.astype(np.float32)).all()
+
+
 def test_gradients_with_given_statistics_ignore_what_x_holds(device):
     x, dy = column([np.nan, np.inf] * 20), column([3] * 40)
     gradients = kernels.backward(x, dy, [0], [4], epsilon=0, training=False, device=device)

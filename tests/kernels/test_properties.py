@@ -58,7 +58,7 @@ def calls(draw, dtypes=(*reference.DTYPES * 3, *INTEGERS), sizes=(1, 2, 3, 5, 16
             "mask": mask,
             "scale": draw(vector),
             "epsilon": draw(st.sampled_from([1e-5, 1e-3, 0.5])),
-            "epsilon_outside": draw(st.booleans()) and dtype != np.float16,
+            "epsilon_outside": draw(st.booleans()),
         },
     )
 

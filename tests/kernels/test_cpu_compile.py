@@ -1,0 +1,62 @@
+"""Compiling for other CPUs, and keeping or doing without the cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import bnserve_kernels
+from bnserve_kernels.cpu.compile import cache_folder
+
+HERE = Path(__file__).parent
+REPORT = """
+import numba.core.event, bnserve_kernels as kernels
+from bnserve_kernels.device import load
+with numba.core.event.install_recorder("numba:compile") as starting:
+    load("cpu").warm()
+with numba.core.event.install_recorder("numba:compile") as serving:
+    result = kernels.forward([[1], [3]], epsilon=0, mask=[True])
+    kernels.backward(result.y, result.y, result.mean, result.variance, training=False)
+print(bool(starting.buffer), bool(serving.buffer), result.y[1, 0])
+"""
+
+
+def start(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.Popen(
+        [sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def report(process):
+    """[compiled while warming, compiled afterwards, an answer]."""
+    return process.communicate(timeout=200)[0].split()
+
+
+def test_the_kernels_are_right_without_avx_or_half_precision_instructions():
+    chosen = "half_precision or magnitude or not_finite or constant or (step and 341)"
+    files = HERE / "test_hard_inputs.py", HERE / "test_shapes.py"
+    tests = start(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files,
+        NUMBA_CPU_NAME="generic", BNSERVE_TEST_DEVICE="cpu",
+    )  # fmt: skip
+    output = tests.communicate(timeout=250)[0]
+    assert tests.returncode == 0, output
+
+
+def test_the_cache_follows_the_formulas_and_is_not_needed(tmp_path):
+    assert report(start("-c", REPORT)) == ["False", "False", "1.0"]
+
+    # An edited copy must not find the code that is cached for the original.
+    copy = shutil.copytree(Path(bnserve_kernels.__file__).parent, tmp_path / "bnserve_kernels")
+    formulas = copy / "formulas.py"
+    formulas.write_text(
+        formulas.read_text().replace("1.0 / math.sqrt(variance +", "2.0 / math.sqrt(variance +")
+    )
+    shutil.copytree(cache_folder(), tmp_path / "cache" / "bnserve" / cache_folder().name)
+    edited = start("-c", REPORT, PYTHONPATH=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache")
+    # No folder can be made under a file, not even by root.
+    homeless = start("-c", REPORT, NUMBA_CACHE_DIR=formulas / "cache")
+    assert report(edited) == ["True", "False", "2.0"]
+    assert report(homeless) == ["True", "False", "1.0"]
