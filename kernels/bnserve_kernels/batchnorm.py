@@ -14,7 +14,7 @@ from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, TensorLike
 from bnserve_kernels.batch import Batch
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.device import DeviceName, cpu_shortcut
+from bnserve_kernels.device import DeviceName, shortcut
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Gradients, GradientSums, Moments, Normalized
 
@@ -23,8 +23,8 @@ def moments(
     x: TensorLike, *, axes: Axes = 1, mask: TensorLike | None = None, device: DeviceName = "cpu"
 ) -> Moments:
     """The count, mean and variance of each channel."""
-    if device == "cpu" and mask is None:
-        quick: Moments | None = cpu_shortcut().moments(x, axes)
+    if mask is None:
+        quick: Moments | None = shortcut(device).moments(x, axes)
         if quick is not None:
             return quick
     batch = Batch(device, x, axes, mask)
@@ -48,8 +48,8 @@ def forward(
     """y = (x − mean)·inv_std·scale + bias, from the given statistics or else the batch's own."""
     if (mean is None) != (variance is None):
         raise invalid("mean and variance", "both or neither", "only one")
-    if device == "cpu" and mask is None and out is None:
-        quick: Normalized | None = cpu_shortcut().forward(
+    if mask is None and out is None:
+        quick: Normalized | None = shortcut(device).forward(
             x, axes, mean, variance, scale, bias, epsilon, epsilon_outside
         )
         if quick is not None:
@@ -111,8 +111,8 @@ def backward(
     `sums` stand in for x's own where x is one shard of a batch, and come back as dscale and dbias.
     `recenter` measures dx's last term from the batch's own mean, whatever `mean` is (libnd4j).
     """
-    if device == "cpu" and training and not recenter and mask is out is sums is None:
-        quick: Gradients | None = cpu_shortcut().backward(
+    if training and not recenter and mask is out is sums is None:
+        quick: Gradients | None = shortcut(device).backward(
             x, dy, mean, variance, axes, scale, epsilon, epsilon_outside
         )
         if quick is not None:

@@ -100,9 +100,10 @@ class Device(Protocol):
 
 
 @functools.cache
-def cpu_shortcut() -> ModuleType:
-    """The CPU's quicker way through the usual call."""
-    return importlib.import_module("bnserve_kernels.cpu.shortcut")
+def shortcut(name: DeviceName) -> ModuleType:
+    """The back end's quick way through the usual calls. For any other, its functions give None."""
+    load(name)
+    return importlib.import_module(f"bnserve_kernels.{name}.shortcut")
 
 
 @functools.cache
