@@ -64,14 +64,9 @@ class Sessions:
             if session is None:
                 self._cache.pop(name, None)
                 self._budget.drop(name)
-            elif not self._has_later(session):
+            else:
                 self._cache[name] = session, read_at + self._freshness
                 self._budget.hold(name, rows.size_of(session), functools.partial(self._evict, name))
-
-    def _has_later(self, session: Record) -> bool:
-        """A read on a second connection may finish after a write that it did not see."""
-        cached, _ = self._cache.get((session.model, session.layer), (session, 0))
-        return cached.id == session.id and cached.state.version > session.state.version
 
     def _evict(self, name: Name) -> None:
         self._metrics.evictions["session",] += 1

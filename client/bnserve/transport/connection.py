@@ -127,8 +127,7 @@ class Connection:
     def _require_same_process(self) -> None:
         if os.getpid() != self._pid:
             raise FailedPrecondition(
-                "this client was inherited through fork, which gRPC does not survive: start "
-                "workers with the 'spawn' or 'forkserver' method, and connect in each",
+                "this client was inherited through fork: connect again in the child process",
                 "FORKED",
             )
 
@@ -136,8 +135,12 @@ class Connection:
         """The connection's thread: it makes links, and pumps them when no caller does."""
         tick = min(_TICK_SECONDS, max(self.timeout / 10, 0.01))
         while self._link or not self._is_closed:
-            if link := self._take_turn(tick):
-                self._serve(link)
+            try:
+                if link := self._take_turn(tick):
+                    self._serve(link)
+            except Exception as fault:
+                with self._lock:
+                    self._fail_all(Error(f"the client's connection failed: {fault!r}"))
             self._pool.trim()
 
     def _take_turn(self, tick: float) -> Link | None:
@@ -183,8 +186,6 @@ class Connection:
             ending = None
         except Error as error:
             ending = type(error)(str(error), error.reason)
-        except MemoryError:
-            ending = FailedPrecondition("the client ran out of memory")
         finally:
             with self._lock:
                 if ending:

@@ -14,7 +14,7 @@ Backup = Annotated[Path, Argument(help="The backup file.")]
 
 
 def backup(client: "Client", file: Backup, as_json: output.Json = False) -> None:
-    """Write every model and snapshot to one file, while the server runs."""
+    """Write every model and snapshot to one file."""
     with output.progress("Backing up") as progress:
         contents = client.backup(file, progress=progress)
     output.report(as_json, contents, f"Backed up {_tally(contents)} to {file}.")
@@ -26,7 +26,7 @@ def recover(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace models that exist.")] = False,
     as_json: output.Json = False,
 ) -> None:
-    """Bring a backup's models and snapshots into a running server."""
+    """Bring back the models and snapshots of a backup."""
     with output.progress("Recovering") as progress:
         contents = client.recover(file, overwrite=overwrite, progress=progress)
     output.report(as_json, contents, f"Recovered {_tally(contents)} from {file}.")

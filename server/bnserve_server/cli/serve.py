@@ -18,7 +18,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: Any) -> None:
-    """Run a server until SIGTERM or Ctrl-C, and then let its calls finish."""
+    """Run a server.
+
+    SIGTERM or Ctrl-C stops it once its calls have finished.
+    """
     import asyncio
 
     from bnserve_server import logs, server
@@ -31,7 +34,7 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
             await stop.wait()
 
     logs.to_stderr(log_format, log_level)
-    # A stream on this host takes three descriptors, and the usual soft limit is 1024.
+    # A stream on this host takes five descriptors, and the usual soft limit is 1024.
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

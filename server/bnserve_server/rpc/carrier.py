@@ -1,6 +1,8 @@
 """What moves a stream's frames: gRPC, or a pair of pipes once a client on this host asks."""
 
 import asyncio
+import io
+import os
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -41,13 +43,12 @@ class Carrier:
         if self._closers:
             return
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_PIPE_BUFFER_BYTES)
+        source, sink = _taken(ends.incoming), _taken(ends.outgoing)
         incoming, _ = await loop.connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), ends.incoming
+            lambda: asyncio.StreamReaderProtocol(reader), source
         )
         self._closers.append(incoming.close)
-        outgoing, protocol = await loop.connect_write_pipe(
-            asyncio.streams.FlowControlMixin, ends.outgoing
-        )
+        outgoing, protocol = await loop.connect_write_pipe(asyncio.streams.FlowControlMixin, sink)
         self._closers.append(lambda: None if outgoing.is_closing() else outgoing.abort())
         outgoing.set_write_buffer_limits(0)
         writer = asyncio.StreamWriter(outgoing, protocol, None, loop)
@@ -71,3 +72,9 @@ class Carrier:
         if isinstance(data := await self._context.read(), bytes):
             self._door.check_size(len(data))
         return data
+
+
+def _taken(file: io.FileIO) -> io.FileIO:
+    """A descriptor that only its transport will close, as that does so in its own time."""
+    with file:
+        return io.FileIO(os.dup(file.fileno()), file.mode)

@@ -58,6 +58,7 @@ class _Stream:
         )
         self._token = door.tokens.presented(context)
         self._writable = self._draining = False
+        self._turn_ends = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> Error | None:
@@ -74,7 +75,7 @@ class _Stream:
     async def _read(self) -> None:
         inbox, outbox, owed = self._lent.inbox, self._lent.outbox, self._lent.owed
         while (frame := await inbox.frame()) is not None:
-            calls, started, turn_ends = frame.calls[:], 0, perf_counter() + _TURN_SECONDS
+            calls, started = frame.calls[:], 0
             while started < len(calls):
                 while outbox.unsent_bytes > _MOST_UNSENT_BYTES or len(owed) >= _MOST_CALLS:
                     await outbox.next_frame_sent()
@@ -84,12 +85,17 @@ class _Stream:
                 reply = await self._start(calls[started - 1], is_last=started == len(calls))
                 if started < len(calls):
                     started += await batching.answer_alike(self._lent, reply, calls, started)
-                if started > 1 and (started == len(calls) or perf_counter() > turn_ends):
-                    await asyncio.sleep(0)
-                    turn_ends = perf_counter() + _TURN_SECONDS
+                    await self._take_turns()
+            await self._take_turns(is_due=len(calls) > 1)
         while owed:
             await outbox.next_frame_sent()
         self._end(None)
+
+    async def _take_turns(self, is_due: bool = False) -> None:
+        """Frames that are already here never make the reader wait, so it must give way itself."""
+        if is_due or perf_counter() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = perf_counter() + _TURN_SECONDS
 
     async def _read_frame(self) -> Frame | None:
         """A bad frame ends the stream, even if a call was waiting for it."""

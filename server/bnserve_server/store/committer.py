@@ -49,6 +49,8 @@ class Committer:
         """Told of every session that a transaction saw, and of when that began."""
         self.cached: Cached = uncached
         """Asked by writes alone, each of which starts after the last has been published."""
+        self._overtaken: set[Key] = set()
+        """Sessions that writes have published since the present read began."""
         self._config = config
         self._metrics = metrics
         thread = ThreadPoolExecutor(1, "bnserve-store")
@@ -92,6 +94,8 @@ class Committer:
 
     async def _outcomes(self, lane: _Lane, jobs: list[_Job]) -> list[Any]:
         loop, began = asyncio.get_running_loop(), time.monotonic()
+        if not lane.is_writing:
+            self._overtaken.clear()
         try:
             transaction, outcomes = await loop.run_in_executor(
                 lane.thread, self._persist, lane, jobs
@@ -101,7 +105,12 @@ class Committer:
             expected = isinstance(error, Unavailable)
             log(logging.ERROR, "transaction failed", None if expected else error, cause=error)
             return [_detached(error) for _ in jobs]
-        self.publish(transaction.sessions, began)
+        seen = transaction.sessions
+        if not lane.is_writing:
+            seen = {key: session for key, session in seen.items() if key not in self._overtaken}
+        elif self._reads.worker:
+            self._overtaken.update(seen)
+        self.publish(seen, began)
         for callback in transaction.on_commit:
             callback()
         return outcomes
