@@ -107,7 +107,9 @@ class Problem:
         _, *saved = forward(x, scale, bias, None, None, True, 0.0, EPSILON)
         return {
             "training": lambda: forward(x, scale, bias, None, None, True, 0.0, EPSILON)[0],
-            "backward": lambda: backward(dy, x, scale, None, None, *saved, True, EPSILON, wanted)[0],
+            "backward": lambda: backward(dy, x, scale, None, None, *saved, True, EPSILON, wanted)[
+                0
+            ],
             "inference": lambda: forward(x, scale, bias, mean, variance, False, 0.0, EPSILON)[0],
             "moments": lambda: moments(x, None, None, 0.0)[1],
         }
@@ -170,7 +172,9 @@ def measure(tensor: Tensor, operations: Sequence[str]) -> Iterator[tuple[Result,
         times = race(field | {"copy": [*copies]})
         ours, copy = times.pop(OURS), times.pop("copy")
         fastest, default = min(times, key=times.__getitem__), next(iter(times))
-        best, usual = (Result(operation, tensor, ours, p, times[p], copy) for p in (fastest, default))
+        best, usual = (
+            Result(operation, tensor, ours, p, times[p], copy) for p in (fastest, default)
+        )
         yield best, usual
 
 
@@ -188,8 +192,12 @@ def host_table() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("patterns", nargs="*", help="matched against 'backward NCHW float32 8x3x7x7'")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "patterns", nargs="*", help="matched against 'backward NCHW float32 8x3x7x7'"
+    )
     parser.add_argument("--seed", type=int, default=0, help="draws the random shapes")
     parser.add_argument("--host", action="store_true")
     arguments = parser.parse_args()
@@ -202,7 +210,9 @@ def main() -> None:
             operations = [
                 operation
                 for operation in OPERATIONS
-                if all(re.search(pattern, f"{operation} {tensor}") for pattern in arguments.patterns)
+                if all(
+                    re.search(pattern, f"{operation} {tensor}") for pattern in arguments.patterns
+                )
             ]
             for pair in measure(tensor, operations) if operations else ():
                 print(pair[0], flush=True)

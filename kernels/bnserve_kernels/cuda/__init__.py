@@ -1,11 +1,14 @@
 """The CUDA back end. Importing it needs neither numba-cuda nor a GPU; calling it does.
 
-device, placement     the `Device` protocol: operations, and where arrays live
-plan, arguments       how a tensor is cut up, and what a launch carries
-kernels/              the code that runs on the GPU
-array, memory, transfer, runtime     device arrays, their pool, and copies to and from the host
-target/               all that differs between a GPU and Numba's simulator
-check                 the comparison with the CPU
+device, placement   the `Device` protocol: the operations, and where their arrays live
+shortcut            the quick way through a call that is like an earlier one
+launch, arguments   one operation on one layout, and what its kernel is told
+tiling, plan        how a tensor is cut up
+kernels/            the code that runs on the GPU
+array, borrow       our device arrays, and views of callers'
+runtime             the GPU, with its `memory` pool and its `transfer`s to and from the host
+target/             all that differs between a GPU and Numba's simulator
+check               the comparison with the CPU
 """
 
 import functools

@@ -40,7 +40,6 @@ class Machine(NamedTuple):
     multiprocessors: int
     shared_bytes: int
     """Of one multiprocessor."""
-    cache_bytes: int
     memory_bytes: int
 
 
@@ -144,10 +143,8 @@ class Schedule(NamedTuple):
     """The first letter that holds a whole channel's sums. Those before it hold parts."""
     sums_table: int
     """An offset into shared memory."""
-    prefetch: int
-    """Steps of a later strip that a block fetches into the L2 cache before it waits."""
     lookahead: int
-    """Strips from this one to that."""
+    """Before it waits, a block prefetches its part of the strip this far on; 0 for none."""
 
 
 class Tensors(NamedTuple):
@@ -227,5 +224,5 @@ def codes(group: Any) -> str:
 
 
 def packing(*groups: Any) -> struct.Struct:
-    """The layout of `groups` among a kernel's arguments, padded so that more can follow."""
-    return struct.Struct("".join(map(codes, groups)) + "0q")
+    """The layout of `groups` among a kernel's arguments."""
+    return struct.Struct("".join(map(codes, groups)))

@@ -66,6 +66,13 @@ class DeviceArray(NDArrayOperatorsMixin):
         self.download(host)
         return host if dtype is None else host.astype(dtype, copy=False)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        """Arithmetic happens on the host, so that results can be merged wherever they are."""
+        if any(isinstance(out, DeviceArray) for out in options.get("out", ())):
+            return NotImplemented
+        hosts = (np.asarray(value) if isinstance(value, DeviceArray) else value for value in inputs)
+        return getattr(ufunc, method)(*hosts, **options)
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 

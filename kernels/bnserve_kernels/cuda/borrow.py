@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,17 @@ from bnserve_kernels.cuda.array import LEGACY_STREAM, DeviceArray
 from bnserve_kernels.cuda.runtime import runtime
 from bnserve_kernels.errors import invalid
 
-Borrow = Callable[[str, TensorLike], DeviceArray | None]
-"""From an argument's name and value to a view, or to None if it is not on the GPU."""
 _TORCH_DTYPES = {f"torch.{dtype}": dtype for dtype in DTYPES}
 
 
-@functools.lru_cache(maxsize=256)
-def borrower(kind: type) -> Borrow:
-    if kind is DeviceArray:
-        return lambda _, array: array
+def borrow(name: str, value: TensorLike) -> DeviceArray | None:
+    """A view of `value` if it is on the GPU."""
+    if type(value) is DeviceArray:
+        return value
     torch = sys.modules.get("torch")
-    if torch and issubclass(kind, torch.Tensor):
-        return _from_torch
-    return _from_interface
+    if torch and isinstance(value, torch.Tensor):
+        return _from_torch(name, value)
+    return _from_interface(name, value)
 
 
 def torch_stream(torch: Any) -> int:

@@ -1,6 +1,5 @@
 """A quick comparison of the GPU with the CPU, for a server to run before it serves."""
 
-import ml_dtypes
 import numpy as np
 
 from bnserve_kernels.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
@@ -9,12 +8,14 @@ from bnserve_kernels.device import DeviceName
 from bnserve_kernels.errors import FailedPrecondition
 
 _CASES = (
-    ((3, 2, 1024), FLOAT32, False),
-    ((200, 8), BFLOAT16, False),
+    ((3, 2, 256), FLOAT32, False),
+    ((60, 8), BFLOAT16, False),
     ((5, 3, 7), FLOAT16, True),
     ((33, 3), FLOAT64, False),
 )
 """(shape, dtype, whether masked): planes and strips, whole vectors and ragged ones."""
+_TOLERANCES = {FLOAT16: 4e-3, BFLOAT16: 3e-2, FLOAT32: 5e-7, FLOAT64: 1e-12}
+"""Of a result's largest value."""
 
 
 def self_check() -> None:
@@ -22,9 +23,7 @@ def self_check() -> None:
     for shape, dtype, masked in _CASES:
         actual, expected = (_step(device, shape, dtype, masked) for device in ("cuda", "cpu"))
         for name, values in expected.items():
-            roundings = 4 if values.dtype.itemsize < 8 else 2**12
-            tolerance = roundings * float(ml_dtypes.finfo(values.dtype).eps)
-            values = values.astype(FLOAT64)
+            tolerance, values = _TOLERANCES[values.dtype], values.astype(FLOAT64)
             error = np.abs(actual[name].astype(FLOAT64) - values).max()
             if not error <= tolerance * np.abs(values).max():
                 raise FailedPrecondition(

@@ -107,7 +107,7 @@ class Cuda(Placement):
         if type(given[_VARIANCE]) is np.ndarray:
             checks.not_negative("variance", given[_VARIANCE])
         launch = launch_for(batch.layout, operation if mask is None else operation | MASKED)
-        vectors = [self.upload(v) if type(v) is np.ndarray else v for v in given]
+        vectors: list[Buffer] = [self.upload(v) if type(v) is np.ndarray else v for v in given]
         arrays = out, mask, x, dy, *vectors
         addresses = [array.address if array else 0 for array in arrays]
         with self.runtime.ordered_with({array.stream for array in arrays if array}):

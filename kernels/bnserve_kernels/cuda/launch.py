@@ -18,7 +18,7 @@ from bnserve_kernels.cuda.array import DeviceArray
 from bnserve_kernels.cuda.memory import Block
 from bnserve_kernels.cuda.plan import plan_for
 from bnserve_kernels.cuda.runtime import runtime
-from bnserve_kernels.device import Epsilon
+from bnserve_kernels.device import Buffer, Epsilon
 from bnserve_kernels.layout import Layout, dense_strides
 
 _CALL = packing(Tensors, Statistics)
@@ -65,7 +65,7 @@ class Launch:
             self._start(self._fixed + arguments)
         return results
 
-    def vectors(self, results: Block) -> list[DeviceArray]:
+    def vectors(self, results: Block) -> list[Buffer]:
         first, shape, strides = results.address, self.shape, self.strides
         return [DeviceArray(results, first + at, shape, strides, FLOAT64) for at in self.offsets]
 
@@ -79,7 +79,7 @@ class Output:
         self._shape, self._dtype = shape, layout.dtype
         self._strides = dense_strides(shape, layout.order, itemsize)
 
-    def take(self) -> DeviceArray:
+    def take(self) -> Buffer:
         block = self._shelf.take()
         return DeviceArray(block, block.address, self._shape, self._strides, self._dtype)
 

@@ -16,7 +16,7 @@ from bnserve_kernels.cuda.arguments import (
     packing,
 )
 from bnserve_kernels.cuda.array import DeviceArray, empty, uploaded
-from bnserve_kernels.cuda.borrow import borrower
+from bnserve_kernels.cuda.borrow import borrow
 from bnserve_kernels.cuda.launch import output_for, vector_strides
 from bnserve_kernels.cuda.runtime import Runtime
 from bnserve_kernels.device import Buffer
@@ -46,12 +46,12 @@ class Placement:
         return uploaded(host, host.dtype, memory_order(host.shape, host.strides))
 
     def adopt(self, name: str, value: TensorLike) -> Buffer:
-        array = borrower(type(value))(name, value)
+        array = borrow(name, value)
         return as_array(name, value) if array is None else array
 
     def vector(self, name: str, value: TensorLike, channels: Shape) -> Buffer:
         """Kernels read floats of any width. Host values stay on the host until a launch."""
-        array = borrower(type(value))(name, value)
+        array = borrow(name, value)
         if array is None:
             return checks.vector(name, value, channels)
         shape = array.shape
@@ -91,7 +91,7 @@ class Placement:
     def deliver(self, layout: Layout, written: Buffer, out: TensorLike | None) -> Buffer:
         if written.for_host:
             direct = out is not None and fits(out, layout.dtype, layout.order)
-            host = out if direct else host_empty(layout.shape, layout.dtype, layout.order)
+            host: Buffer = out if direct else host_empty(layout.shape, layout.dtype, layout.order)
             written.download(host)
             if out is None:
                 return arranged(host, layout.result_dtype, layout.result_order)
@@ -110,7 +110,7 @@ class Placement:
 
     def _target(self, layout: Layout, out: TensorLike) -> DeviceArray | None:
         """`out`, checked: a view of it if it is on the GPU."""
-        target = borrower(type(out))("out", out)
+        target = borrow("out", out)
         if target is None:
             checks.out(out, layout.shape, layout.result_dtype)
             return None

@@ -15,12 +15,14 @@ from bnserve_kernels.batch import Batch
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.cuda.arguments import BACKWARD, REDUCE, VECTOR_BYTES, WRITE, kinds_of
 from bnserve_kernels.cuda.array import DeviceArray
-from bnserve_kernels.cuda.borrow import borrower, torch_stream
+from bnserve_kernels.cuda.borrow import borrow, torch_stream
 from bnserve_kernels.cuda.launch import Launch, Output, launch_for, output_for
 from bnserve_kernels.results import Gradients, Moments, Normalized
 
 _MOST_FORMS = 4096
 _NAMES = "x", "dy", "scale", "bias", "mean", "variance"
+_OUT, _X, _DY, _MEAN, _VARIANCE = 0, 2, 3, 6, 7
+"""Places among the addresses of `Launch.queue`."""
 
 
 class _Route(NamedTuple):
@@ -61,14 +63,15 @@ def forward(
         return None
     launch, output, kinds, given, _ = route
     y = output.take()
-    addresses[0] = y.address
+    addresses[_OUT] = y.address
     vectors = launch.vectors(
         launch.queue(addresses, kinds, (checks.number("epsilon", epsilon), outside))
     )
     if mean is None:
-        return Normalized(y, *vectors, launch.count)
-    mean = DeviceArray(mean, addresses[6], *given[0])
-    return Normalized(y, mean, DeviceArray(variance, addresses[7], *given[1]), vectors[0])
+        return Normalized(y, vectors[0], vectors[1], vectors[2], launch.count)
+    mean = DeviceArray(mean, addresses[_MEAN], *given[0])
+    variance = DeviceArray(variance, addresses[_VARIANCE], *given[1])
+    return Normalized(y, mean, variance, vectors[0])
 
 
 def backward(
@@ -88,7 +91,7 @@ def backward(
         return None
     launch, output, kinds, _, _ = route
     dx = output.take()
-    addresses[0] = dx.address
+    addresses[_OUT] = dx.address
     results = launch.queue(addresses, kinds, (checks.number("epsilon", epsilon), outside))
     return Gradients(dx, *launch.vectors(results))
 
@@ -96,8 +99,8 @@ def backward(
 def _find(operation: int, axes: Axes, arrays: tuple[Any, ...]) -> tuple[_Route | None, list[int]]:
     """The route for `arrays`, which follow `_NAMES`, and their addresses for `Launch.queue`."""
     form: list[Any] = [operation, axes]
-    addresses = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]
-    place, torch = 2, sys.modules.get("torch")
+    addresses = [0] * 11
+    place, torch = _X, sys.modules.get("torch")
     try:
         for array in arrays:
             if array is None:
@@ -113,7 +116,7 @@ def _find(operation: int, axes: Axes, arrays: tuple[Any, ...]) -> tuple[_Route |
             place += 1
     except RuntimeError:  # A torch tensor without strides or memory.
         return None, addresses
-    if type(axes) is not int or (addresses[2] | addresses[3]) % VECTOR_BYTES:
+    if type(axes) is not int or (addresses[_X] | addresses[_DY]) % VECTOR_BYTES:
         return None, addresses
     key = tuple(form)
     try:
@@ -131,10 +134,7 @@ def _survey(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Route | None
     required = ("x", "dy", "mean", "variance") if operation & BACKWARD else ("x",)
     if any(named[name] is None for name in required):
         return None
-    views = [
-        None if array is None else borrower(type(array))(name, array)
-        for name, array in named.items()
-    ]
+    views = [None if array is None else borrow(name, array) for name, array in named.items()]
     if any(view is None and array is not None for view, array in zip(views, arrays, strict=True)):
         return None
     batch = Batch("cuda", views[0], axes, None, views[1])

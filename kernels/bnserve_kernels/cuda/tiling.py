@@ -8,14 +8,17 @@ from bnserve_kernels.arrays import FLOATS
 from bnserve_kernels.cuda.arguments import KINDS, VECTOR_BYTES, Machine, Tiling, Variant
 from bnserve_kernels.layout import Layout
 
-DEPTH = 2
-GROUP = 4
-BLOCKS = {(1, 0): 3, (1, 1): 3, (0, 0): 3, (0, 1): 2}
-PLANE_VECTORS = 32
-RAGGED_PLANE_VECTORS = 128
-STRIP_PENALTY = 2**-18
-LEAST_PENALTY = 16
-EDGE = (16, 64, 256)
+# Measured on an H100.
+TRIP_LOADS = 4
+TRIPS_IN_FLIGHT = 2
+LONG_PLANE = 1 / 8
+LONG_RAGGED_PLANE = 1 / 2
+"""The share of a block that a plane's vectors must fill for it to count as long."""
+EDGE_BYTES = {128: 16, 32: 64, 1: 256}
+"""What the edge of a strip costs in each row, by its alignment."""
+CHANNEL_BYTES = 2**18
+"""A strip's records double the time once it has a channel for each this many bytes of tensor."""
+RAGGED_COST = 1.3
 
 
 def variants(machine: Machine) -> list[Variant]:
@@ -43,7 +46,7 @@ def tiled(machine: Machine, layout: Layout, backward: bool, masked: bool) -> tup
         threads,
         team_bits(machine, threads, 1),
     )
-    if across * 256 < (RAGGED_PLANE_VECTORS if ragged else PLANE_VECTORS) * threads:
+    if across < (LONG_RAGGED_PLANE if ragged else LONG_PLANE) * threads:
         options = list(_strips(machine, size, channels, inner, itemsize))
         if options:
             planes, (_, ragged, tiling) = False, max(options)
@@ -72,11 +75,12 @@ def _variant(machine: Machine, kind: int, backward: int, planes: int, ragged: in
         ragged=ragged,
         lanes=lanes,
         slots=1 if planes else lanes,
-        group=max(GROUP // (1 + backward), 1),
-        depth=DEPTH,
+        group=TRIP_LOADS // (1 + backward),
+        depth=TRIPS_IN_FLIGHT,
         threads=machine.threads,
         warp=machine.warp,
-        blocks=BLOCKS[planes, itemsize == 2],
+        # The coefficients of eight channels alone take 64 registers.
+        blocks=3 if planes or lanes <= 4 else 2,
     )
 
 
@@ -105,10 +109,13 @@ def _strips(
         ragged = ragged or size % lanes != 0
         busy = min(down * fold * row, max(size, row)) / pieces(channels, strip)
         # An edge wastes part of a cache line, and each channel costs a record for every part.
-        run, aligned = width * itemsize, math.gcd(width * itemsize, row * itemsize, 128)
-        edges = 0 if strip == channels else EDGE[(aligned < 128) + (aligned < 32)] / run
-        records = strip / max(size * itemsize * STRIP_PENALTY, LEAST_PENALTY)
-        merit = busy / (1 + edges) / (1 + records) / (1.3 if ragged else 1)
+        run = width * itemsize
+        edge = min(
+            cost for line, cost in EDGE_BYTES.items() if not math.gcd(run, row * itemsize) % line
+        )
+        edges = 0 if strip == channels else edge / run
+        records = strip / max(size * itemsize / CHANNEL_BYTES, 16)
+        merit = busy / (1 + edges) / (1 + records) / (RAGGED_COST if ragged else 1)
         touched = pieces(inner - 1, lanes) + 1
         items = down * fold * touched
         shape = fold, strip, across, across * down, touched, items, team_bits(machine, items, strip)

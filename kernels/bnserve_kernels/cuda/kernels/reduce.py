@@ -1,6 +1,6 @@
 """The first pass: (count, shift, Σu, Σu·(x − shift)) for each channel, u being x − shift or dy.
 
-Sums go from a thread's registers to its block's table, and from there to the channel's. Each step
+Sums go from a thread's registers to its block's table, and from there to a merger's. Each step
 adds in an order that the shape fixes. In Forward every partial sum has a shift of its own, taken
 from the data, so no offset and no outlier can cancel the variance's digits.
 """

@@ -107,30 +107,29 @@ def run(
 ) -> None:
     role, number, part = _role(schedule, reading, writing)
     strip, parts, table = walk.strip_at(tiling, number), reading.parts, schedule.sums_table
-    # A writer is the last to need what it reads.
-    policy = gpu.cache_policy(role != WRITER or not statistics.operation & REDUCE)
-    route = writing if role == WRITER else reading
-    cursor, steps = walk.start(variant, tiling, route, strip, part)
-    ahead = cursor
     if role == MERGER:
         strip = _share(schedule, 0, tiling.channels, part)
-    else:
-        ahead = ring.fill(variant, tiling, route, tensors, cursor, steps, policy)
+    # First, or these few loads would queue behind the ring's many.
     index = gpu.thread()
     while index < strip.channels:
         records.store(CHANNELS_TABLE, index, channels.parameters(statistics, strip.first + index))
         index = gpu.int32(index + variant.threads)
+    # A writer is the last to need what the reducers have read.
+    policy = gpu.cache_policy(role != WRITER or not statistics.operation & REDUCE)
+    route = writing if role == WRITER else reading
+    cursor, steps = walk.start(variant, tiling, route, strip, part)
+    ahead = cursor
+    if role != MERGER:
+        ahead = ring.fill(variant, tiling, route, tensors, cursor, steps, policy)
 
     # The sums are in the sums table, this many records apart, or with 0 they come by mail.
     spacing = 0
     if role == REDUCER:
         feed = ring.begin(reading, ahead, steps)
         reduce.accumulate(variant, tiling, reading, tensors, strip, cursor, feed, policy, table)
-        if number + schedule.lookahead < schedule.strips:
+        if schedule.lookahead and number + schedule.lookahead < schedule.strips:
             distance = schedule.lookahead * tiling.strip * tiling.inner
-            ring.prefetch(
-                variant, tiling, reading, tensors, cursor, min(steps, schedule.prefetch), distance
-            )
+            ring.prefetch(variant, tiling, reading, tensors, cursor, steps, distance)
         stays = parts == 1 and schedule.local
         letters = _STAY if stays else strip.first * parts + part, parts
         _gather(variant, table, tensors, strip.channels, tiling.items, tiling.team_bits, letters)

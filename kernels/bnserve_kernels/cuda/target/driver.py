@@ -64,7 +64,6 @@ class Driver:
             warp=attribute("WARP_SIZE"),
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-            cache_bytes=attribute("L2_CACHE_SIZE"),
             memory_bytes=_checked(*cu.cuDeviceTotalMem(device)),
         )
 

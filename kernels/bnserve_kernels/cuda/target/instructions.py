@@ -13,7 +13,9 @@ from llvmlite import ir
 from bnserve_kernels.cuda.arguments import BF16, DTYPES, F16, F32, F64, I64
 from bnserve_kernels.cuda.target.toolchain import cgutils, cuda, intrinsic, types
 
-function = cuda.jit(device=True, forceinline=True)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+function: Decorator = cuda.jit(device=True, forceinline=True)
 formula = function
 int32 = types.int32
 _REGISTERS = {
@@ -29,7 +31,7 @@ BLANK = (_WORD,) * 4
 
 
 def _instruction(results: str, operands: str, emit: Callable[..., Any]) -> Any:
-    """An intrinsic from `emit(builder, result type, operands)`. Letters are PTX register classes."""
+    """An intrinsic from `emit(builder, result types, operands)`, typed by PTX register letters."""
     outputs = [_REGISTERS[letter] for letter in results]
     inputs = [_REGISTERS[letter] for letter in operands]
     result = outputs[0] if len(outputs) == 1 else types.Tuple(outputs) if outputs else types.none
@@ -85,7 +87,7 @@ def _emit_divide(builder: Any, outputs: list[Any], values: list[Any]) -> list[An
     return [quotient, builder.sub(values[0], builder.mul(quotient, values[1]))]
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def registers(typing: Any, initial: Any) -> Any:
     element = types.unliteral(initial)
 

@@ -23,7 +23,6 @@ class Driver:
         warp=4,
         multiprocessors=2,
         shared_bytes=228 * 32,
-        cache_bytes=2**14,
         memory_bytes=2**28,
     )
 

@@ -105,7 +105,7 @@ def size_of(kind: int) -> int:
 
 def _at(address: int, kind: int, count: int = 1) -> Array:
     size = count * size_of(kind)
-    return np.frombuffer((ctypes.c_char * size).from_address(address), DTYPES[kind])
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), DTYPES[kind])
 
 
 def cache_policy(keep: int) -> int:
