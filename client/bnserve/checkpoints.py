@@ -22,6 +22,7 @@ from bnserve_protos.wire.values import Record
 
 FORMAT = 1
 _METADATA = "bnserve"
+_SIGNS_OF_DAMAGE = AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError
 
 # PyTorch's name, which `write` uses, then Keras's and Flax's.
 _NAMES = {
@@ -91,7 +92,7 @@ def read(path: File, choices: Choices) -> Checkpoint:
         raise
     except (OSError, safetensors.SafetensorError) as error:
         raise InvalidArgument(f"cannot read {path} as safetensors: {error}") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise InvalidArgument(
             f"{path} has a damaged layer or record of settings: {error!r}"
         ) from None

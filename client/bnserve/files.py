@@ -24,8 +24,19 @@ def replacing(path: File) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
+        _sync(target.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _sync(folder: Path) -> None:
+    """A new name lasts through a power cut only once its folder is on disk too."""
+    with contextlib.suppress(OSError):  # Some file systems cannot, and the file is whole anyway.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

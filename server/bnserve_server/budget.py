@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 
 from bnserve_kernels.errors import ResourceExhausted
 from bnserve_protos.wire.buffers import BufferPool
+from bnserve_protos.wire.frames import CHUNK_BYTES
 
 _SMALL_BYTES = 1 << 20
 
@@ -22,6 +23,10 @@ class Budget:
         self.reserved = 0
         self.held = 0
         self.buffers = BufferPool(min(total // 4, 1 << 30))
+        self.window = min(max(total // 2048, 64 << 10), 4 << 20)
+        """What gRPC may queue for one stream. It is outside the budget, so it shrinks with it."""
+        # A call that waits has its first frame and a full window in memory, each about twice.
+        self._places_to_wait = max(total // 4 // (2 * (CHUNK_BYTES + self.window)), 8)
         self._holdings: OrderedDict[Hashable, tuple[int, Callable[[], None]]] = OrderedDict()
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -29,18 +34,15 @@ class Budget:
         if self.reserved + nbytes > self._ceiling(nbytes):
             return False
         self.reserved += nbytes
-        self._make_room(nbytes)
+        self._make_room(nbytes, reusable=nbytes)
         return True
 
     async def reserve(self, nbytes: int, patience: float) -> None:
-        """Wait up to `patience` seconds for room. What could never fit is refused at once."""
-        if nbytes <= self._ceiling(nbytes):
+        """Wait up to `patience` seconds for room, unless it could never fit or too many wait."""
+        if nbytes <= self._ceiling(nbytes) and self._places_to_wait:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    while not self.try_reserve(nbytes):
-                        self._waiters.append(asyncio.get_running_loop().create_future())
-                        await self._waiters[-1]
-                    return
+                    return await self._wait_for(nbytes)
         raise ResourceExhausted(
             f"the call needs {nbytes} bytes, and the server's memory budget of {self.total} "
             f"(--memory-budget) has room for {max(self._ceiling(nbytes) - self.reserved, 0)}",
@@ -61,7 +63,7 @@ class Budget:
             return
         self._holdings[key] = nbytes, evict
         self.held += nbytes
-        self._make_room(nbytes)
+        self._make_room(nbytes, reusable=0)
 
     def holds(self, key: Hashable) -> bool:
         return key in self._holdings
@@ -81,15 +83,24 @@ class Budget:
         self.reserved += nbytes
         return nbytes
 
+    async def _wait_for(self, nbytes: int) -> None:
+        self._places_to_wait -= 1
+        try:
+            while not self.try_reserve(nbytes):
+                self._waiters.append(asyncio.get_running_loop().create_future())
+                await self._waiters[-1]
+        finally:
+            self._places_to_wait += 1
+
     def _ceiling(self, nbytes: int) -> int:
         """Large calls leave a little over, so that stalled ones cannot keep small ones out."""
         return self.total if nbytes <= _SMALL_BYTES else self.total - self.total // 16
 
-    def _make_room(self, added: int) -> None:
+    def _make_room(self, added: int, reusable: int) -> None:
         while self.reserved + self.held > self.total and self._holdings:
             _, (nbytes, evict) = self._holdings.popitem(last=False)
             self.held -= nbytes
             evict()
         if added > _SMALL_BYTES:
             # Idle buffers count too, but for those that this very call is about to use.
-            self.buffers.trim(self.total - self.reserved - self.held + added)
+            self.buffers.trim(self.total - self.reserved - self.held + reusable)

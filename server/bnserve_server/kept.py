@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import secrets
+from collections.abc import Iterator
 
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.errors import FailedPrecondition
@@ -11,6 +12,7 @@ from bnserve_server.budget import Budget
 from bnserve_server.metrics import Metrics
 
 _OVERHEAD_BYTES = 1024
+_HANDLE_BYTES = 16
 
 
 class Kept:
@@ -18,6 +20,7 @@ class Kept:
         self._budget = budget
         self._metrics = metrics
         self._lifetime = lifetime
+        self._handles = _random_handles()
         self._inputs: dict[bytes, tuple[Buffer, set[bytes] | asyncio.TimerHandle]] = {}
 
     def __len__(self) -> int:
@@ -25,7 +28,7 @@ class Kept:
 
     def add(self, x: Buffer, owner: set[bytes] | None) -> bytes:
         """Keep `x`, listed in its stream's `owner`. With no stream to end, it expires."""
-        handle = secrets.token_bytes(16)
+        handle = next(self._handles)
         if owner is None:
             timer = asyncio.get_running_loop().call_later(self._lifetime, self.release, handle)
             self._inputs[handle] = x, timer
@@ -59,6 +62,14 @@ class Kept:
     def _evict(self, handle: bytes) -> None:
         self._metrics.evictions["kept_input",] += 1
         self.release(handle)
+
+
+def _random_handles() -> Iterator[bytes]:
+    """Many at a time, since each request for random bytes lets go of the GIL."""
+    while True:
+        drawn = secrets.token_bytes(1024 * _HANDLE_BYTES)
+        for start in range(0, len(drawn), _HANDLE_BYTES):
+            yield drawn[start : start + _HANDLE_BYTES]
 
 
 def input_gone(metrics: Metrics) -> FailedPrecondition:

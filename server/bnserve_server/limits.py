@@ -8,6 +8,9 @@ from bnserve_kernels.errors import ResourceExhausted, invalid
 from bnserve_protos.wire.tensors import Spec
 from bnserve_server.config import Config
 
+_MOST_NAME_BYTES = 800
+"""Three names make a key, and PostgreSQL indexes none over 2,704 bytes."""
+
 
 def exceeded(config: Config, option: str, what: str) -> ResourceExhausted:
     flag = "--" + option.replace("_", "-")
@@ -20,6 +23,8 @@ def check_options(config: Config) -> None:
         value, least = getattr(config, field.name), field.metadata["least"]
         if isinstance(value, int | float) and not least <= value < math.inf:
             raise invalid(field.name, f"at least {least}", value)
+    if config.max_name_bytes > _MOST_NAME_BYTES:
+        raise invalid("max_name_bytes", f"at most {_MOST_NAME_BYTES}", config.max_name_bytes)
     if config.device not in ("auto", "cpu", "cuda"):
         raise invalid("device", "auto, cpu or cuda", repr(config.device))
 

@@ -17,8 +17,17 @@ def log(level: int, event: str, error: BaseException | None = None, **fields: ob
 def to_stderr(style: Literal["logfmt", "json"], level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(style))
+    handler.addFilter(_is_news)
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
+    # On a full disk, a complaint about the line that was lost would go the same way.
+    logging.raiseExceptions = False
     _logger.setLevel(level.upper())
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC reports as an error each client that hangs up before its status has left."""
+    return not (record.exc_info and 'Failed "execute_batch"' in str(record.exc_info[1]))
 
 
 class _Formatter(logging.Formatter):

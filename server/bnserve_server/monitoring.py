@@ -1,16 +1,18 @@
 """The HTTP port: /metrics, /healthz and /readyz. It carries no tensors and no statistics."""
 
 import contextlib
+import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
-from http.server import ThreadingHTTPServer
-from urllib.parse import urlsplit
+from socketserver import ThreadingTCPServer
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from bnserve_kernels.errors import FailedPrecondition
+from bnserve_server.logs import log
 from bnserve_server.metrics import Metrics
 
 
@@ -23,7 +25,7 @@ def serving(address: str, metrics: Metrics, is_ready: Callable[[], bool]) -> Ite
         timeout = 10
 
         def do_GET(self) -> None:
-            path = urlsplit(self.path).path
+            path = self.path.partition("?")[0]
             if path == "/metrics":
                 super().do_GET()
             elif path == "/healthz" or (path == "/readyz" and is_ready()):
@@ -41,8 +43,16 @@ def serving(address: str, metrics: Metrics, is_ready: Callable[[], bool]) -> Ite
     ProcessCollector(registry=Handler.registry)
     host, _, port = address.rpartition(":")
 
-    class Server(ThreadingHTTPServer):
+    # Not an HTTPServer, which looks up its own name in the DNS before it serves.
+    class Server(ThreadingTCPServer):
         address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+        request_queue_size = 128
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            error = sys.exception()
+            level = logging.DEBUG if isinstance(error, OSError) else logging.ERROR
+            log(level, "a request for metrics failed", error)
 
     try:
         server = Server((host.strip("[]") or "127.0.0.1", int(port)), Handler)
@@ -52,6 +62,6 @@ def serving(address: str, metrics: Metrics, is_ready: Callable[[], bool]) -> Ite
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
-            yield f"{host or '127.0.0.1'}:{server.server_port}"
+            yield f"{host or '127.0.0.1'}:{server.server_address[1]}"
         finally:
             server.shutdown()

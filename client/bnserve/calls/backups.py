@@ -7,7 +7,6 @@ each a length-prefixed bnserve.v1 message. It does not depend on the kind of sto
 import contextlib
 import io
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -30,7 +29,8 @@ from bnserve_protos.wire.values import Record
 Progress = Callable[[int, int], object]
 """Told how many models and snapshots are done, and of how many."""
 
-_FORMAT = b"bnserve backup, format 1"
+_MARK = b"bnserve backup, format 1, %d members"
+"""With the count, since no checksum covers a zip file's list of its members."""
 
 
 def backup(
@@ -39,7 +39,6 @@ def backup(
     """Write every model and snapshot to one file. Each is as of one instant."""
     listed, written = (yield from models.all_models(self)), []
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.comment = _FORMAT
         for index, entry in enumerate(listed):
             ref = pb.ModelRef(model=entry.model, snapshot=entry.snapshot or "")
             with contextlib.suppress(NotFound):  # Deleted since the listing.
@@ -47,6 +46,7 @@ def backup(
                 archive.writestr(f"{index}.pb", _pack(ref, records))
                 written.append(_summary(ref, records))
             progress(index + 1, len(listed))
+        archive.comment = _MARK % len(written)
     return written
 
 
@@ -100,10 +100,12 @@ def _pack(ref: pb.ModelRef, records: list[Record]) -> bytes:
 def _read(path: File) -> Iterator[tuple[pb.ModelRef, list[Record]]]:
     try:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
-            if archive.comment != _FORMAT:
-                raise ValueError(f"it is marked {archive.comment[:60]!r}, not {_FORMAT!r}")
-            for name in archive.namelist():
-                member, records = io.BytesIO(archive.read(name)), []
+            if archive.comment != (mark := _MARK % len(archive.infolist())):
+                raise ValueError(f"it is marked {archive.comment[:60]!r}, not {mark!r}")
+            for entry in archive.infolist():
+                if entry.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it has a compressed member")
+                member, records = io.BytesIO(archive.read(entry)), []
                 ref = proto.parse_length_prefixed(pb.ModelRef, member) or pb.ModelRef()
                 while session := proto.parse_length_prefixed(pb.Session, member):
                     records.append(values.take_record(NO_ATTACHMENTS, session))
@@ -115,7 +117,6 @@ def _read(path: File) -> Iterator[tuple[pb.ModelRef, list[Record]]]:
         EOFError,
         RuntimeError,
         zipfile.BadZipFile,
-        zlib.error,
         DecodeError,
     ) as error:
         raise InvalidArgument(f"cannot read {path} as a bnserve backup: {error}") from None

@@ -1,6 +1,7 @@
 """What every RPC passes on its way in and out: a token, a place, the metrics and a status."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any
@@ -51,6 +52,8 @@ class Door:
                     error = shutting_down()
                 else:
                     await self.warm.wait()
+                    if labels[0] == "bidi_stream":
+                        await send_headers(context)
                     error = await serve(context, labels)
                 code = errors.code_of(error) if error else grpc.StatusCode.OK
             finally:
@@ -74,6 +77,12 @@ class Door:
             raise ResourceExhausted(
                 f"{error}: send large tensors in chunks, on Stream", error.reason
             )
+
+
+async def send_headers(context: Context) -> None:
+    """gRPC cannot end a call whose first write was cut short, if that carried the headers."""
+    with contextlib.suppress(grpc.aio.BaseError):  # The client has gone, as the next step finds.
+        await context.send_initial_metadata(())
 
 
 def shutting_down() -> Unavailable:

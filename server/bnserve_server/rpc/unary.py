@@ -1,6 +1,7 @@
 """Unary calls, with their tensors inline."""
 
 import asyncio
+import contextlib
 from time import perf_counter
 from typing import Any
 
@@ -11,13 +12,15 @@ from bnserve_protos.wire import frames
 from bnserve_protos.wire.tensors import Spec
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import RECEIVE, SEND
-from bnserve_server.rpc.door import Context, Door
+from bnserve_server.rpc.door import Context, Door, send_headers
 from bnserve_server.rpc.table import Method, reported
 from bnserve_server.series import Labels
 
 _COPIES = 4
 """Of a request: gRPC's, the bytes, the message and its arrays."""
 _TURN_SECONDS = 0.25
+_SURELY_SENT_BYTES = 60 << 10
+"""Within HTTP/2's first window, so that it leaves whether the client reads or not."""
 
 
 class Unary:
@@ -48,11 +51,7 @@ class Unary:
 
     async def _read(self, context: Context, labels: Labels, call: Exchange, method: Method) -> Any:
         began, metrics = perf_counter(), self._core.metrics
-        async with self._turns:
-            reading = asyncio.ensure_future(context.read())
-            # A slow client gives up its turn, and reads on without one.
-            await asyncio.wait([reading], timeout=_TURN_SECONDS)
-        data = await self._in_time(reading, "send its request")
+        data = await self._in_turn(context)
         if not isinstance(data, bytes):
             raise invalid("message", f"one {method.request.__name__}", "none")
         metrics.phases.observe(RECEIVE, perf_counter() - began)
@@ -62,8 +61,18 @@ class Unary:
         await call.reserve(_COPIES * len(data))
         return frames.parse(method.request, data)
 
+    async def _in_turn(self, context: Context) -> object:
+        """A slow client gives up its turn, and is read on without one."""
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+            return await self._in_time(context.read(), "send its request")
+
     async def _write(self, context: Context, labels: Labels, data: bytes) -> None:
         began, metrics = perf_counter(), self._core.metrics
+        if len(data) > _SURELY_SENT_BYTES:
+            await send_headers(context)
         await self._in_time(context.write(data), "read its response")
         metrics.phases.observe(SEND, perf_counter() - began)
         metrics.sent[labels] += 1

@@ -67,6 +67,10 @@ class SQLite:
 
     def _inspect(self, path: Path) -> None:
         """Vet an existing file read-only: a writer would fold the log into it on closing."""
+        log = Path(f"{path}-wal")
+        if not path.stat().st_size and log.exists() and log.stat().st_size:
+            # SQLite would delete the log, and start afresh without a word.
+            raise sqlite3.DatabaseError("it is empty, but its log is not")
         self._connect(path, "mode=ro")
         with contextlib.closing(self._connection):
             self._version()
@@ -83,11 +87,16 @@ class SQLite:
             self.execute("BEGIN EXCLUSIVE")
             schema.migrate(self, self._version())
             self.execute("COMMIT")
+            # Left by `_inspect`. A sole owner keeps its index of the log in memory.
+            Path(f"{path}-shm").unlink(missing_ok=True)
             on_failure.pop_all()
 
     def _version(self) -> int:
         tables = [name for (name,) in self.execute("SELECT name FROM sqlite_master")]
-        version = schema.version_of(self, tables)
+        try:
+            version = schema.version_of(self, tables)
+        except (TypeError, ValueError):
+            raise sqlite3.DatabaseError("it has no format version") from None
         if tables and not version:
             raise FailedPrecondition(f"{self.location} is another program's database")
         return version
