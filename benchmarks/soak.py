@@ -1,0 +1,209 @@
+"""The fault suite at full length: prints its figures, and fails if a promise is broken.
+
+python -m benchmarks.soak [PART ...] [--scale 0.1] [--seed 1]
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import bnserve
+from benchmarks import report
+from bnserve_protos import v1 as pb
+from tests.conftest import TRANSPORTS
+from tests.faults import barrage, churn, crowds, history, raw, suite
+from tests.faults.raw import MiB
+from tests.servers import ServerProcess, wait_until
+
+Figure = tuple[str, str, bool]
+"""What was measured, its value in words, and whether the promise held."""
+
+BUDGET = 256 * MiB
+CHANNELS = 64
+BATCH = np.random.default_rng(0).random((16, CHANNELS), np.float32)  # 4 KiB
+
+
+def kills(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    with ServerProcess(folder) as server:
+        recorded, tally = suite.run([server], _scaled(200, scale), seed=seed)
+    found = history.violations(recorded)
+    yield "Kills", f"{tally['kill']}, and as many cuts, dropped replies and full disks", True
+    yield "Acknowledged writes", f"{tally['writes']:,}", tally["writes"] > 0
+    yield "Lost, applied twice, torn or wrong, and errors", _problems(found), not found
+
+
+def malformed(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    with ServerProcess(folder, **barrage.FLAGS) as server:
+        found, codes = barrage.run(server, _scaled(100_000, scale), seed)
+    yield "Messages refused", f"{barrage.refused(codes):,} of {codes.total():,} sent", True
+    yield "Crashes, hangs, other codes and changes", _problems(found), not found
+
+
+def memory(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    """The default budget is half of what the process may use, so twice it must be enough."""
+    for name, nbytes in (("stream", 64 * MiB), ("shared_memory", 64 * MiB), ("unary", 16 * MiB)):
+        clients = _scaled(10 * BUDGET // nbytes, scale)
+        with ServerProcess(folder / name, memory_budget=BUDGET) as server:
+            idle = server.memory()
+            outcomes = crowds.overload(server, TRANSPORTS[name], clients, nbytes)
+            growth = server.memory("VmHWM") - idle
+        yield (
+            f"{clients} clients × {report.size(nbytes)}, {name}",
+            f"{outcomes['right']} served, {outcomes['refused']} refused; peak of "
+            f"{report.size(growth)} over the idle {report.size(idle)}",
+            growth < 2 * BUDGET and outcomes["right"] > 0 and not outcomes["wrong"],
+        )
+
+    (tokens := folder / "tokens").write_text("a-token")
+    with ServerProcess(folder / "flood", memory_budget=BUDGET, token_file=tokens) as server:
+        idle = server.memory()
+        codes = crowds.flood(server, 8, _scaled(120, scale), 30 * MiB)
+        growth = server.memory("VmHWM") - idle
+    yield (
+        f"{codes.total()} messages of 30 MiB with no token",
+        f"peak of {report.size(growth)} over idle",
+        growth < 30 * MiB and set(codes) == {"UNAUTHENTICATED"},
+    )
+
+
+def crowd(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    """Two servers take turns, so that the machine's noise falls on both."""
+    count = _scaled(1000, scale)
+    with contextlib.ExitStack() as stack:
+        quiet, crowded = (
+            stack.enter_context(ServerProcess(folder / name, stall_seconds=600))
+            for name in ("quiet", "crowded")
+        )
+        stack.enter_context(crowds.idle_streams(crowded, count))
+        for carrier in raw.CARRIERS:
+            stack.enter_context(crowds.staller(crowded, carrier))
+            stack.enter_context(crowds.never_reader(crowded, carrier))
+        for transport in ("stream", "shared_memory"):
+            with contextlib.ExitStack() as clients:
+                sessions = [
+                    clients.enter_context(TRANSPORTS[transport](server.address)).session(
+                        "m", channels=CHANNELS
+                    )
+                    for server in (quiet, crowded)
+                ]
+                what = f"{transport}, beside {count:,} idle streams, stallers and never-readers"
+                yield from _compared(what, [[bn] for bn in sessions], most=2)
+        assert crowded.metric("bnserve_open_streams") >= count + 4
+
+
+def sessions(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    count, chance = _scaled(100, scale) * 1000, random.Random(seed)
+    with ServerProcess(folder / "few") as few, ServerProcess(folder / "many") as many:
+        names = [_populate(few, 1, 10), _populate(many, count // 1000, 1000)]
+        starts = [[_seconds(server.restart) for server in (few, many)] for _ in range(3)]
+        small, large = map(statistics.median, zip(*starts, strict=True))
+        yield (
+            f"Start-up with {count:,} sessions",
+            f"{report.duration(large)}, against {report.duration(small)} with 10",
+            large <= 3,
+        )
+        with few.connect() as one, many.connect() as other:
+            handles = [
+                [client.session(*name) for name in chance.choices(listed, k=1000)]
+                for client, listed in zip((one, other), names, strict=True)
+            ]
+            yield from _compared(f"among {count:,} sessions and not 10", handles, most=1.25)
+
+
+def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    """A round a second. The retention is a fifteenth of the run, so the store can level off."""
+    rounds, chance, samples = _scaled(900, scale), random.Random(seed), []
+    with ServerProcess(folder, memory_budget=BUDGET, retention_seconds=rounds / 15) as server:
+        began = time.monotonic()
+        for done in range(1, rounds + 1):
+            churn.one_round(server, chance)
+            wait_until(lambda: server.metric("bnserve_open_streams") == raw.reserved(server) == 0)
+            time.sleep(max(began + done - time.monotonic(), 0))
+            stored = sum(file.stat().st_size for file in folder.glob("store.sqlite*"))
+            samples.append((server.memory(), server.descriptors(), stored))
+        errors = [event for event in server.events() if event["level"] == "error"]
+    yield "Length", f"{time.monotonic() - began:.0f} s", True
+    thirds = [np.median(third, axis=0) for third in np.array_split(samples, 3)]
+    columns = ("Memory", report.size), ("Descriptors", "{:.0f}".format), ("Store", report.size)
+    for (name, words), levels in zip(columns, np.transpose(thirds), strict=True):
+        value = " → ".join(map(words, levels))
+        yield f"{name}, median of each third", value, levels[2] <= 1.05 * levels[1]
+    yield "Errors logged", _problems(errors), not errors
+
+
+PARTS = {part.__name__: part for part in (kills, malformed, memory, crowd, sessions, endurance)}
+
+
+def _scaled(count: int, scale: float) -> int:
+    return max(round(count * scale), 3)
+
+
+def _problems(found: Sequence[object]) -> str:
+    return "; ".join([str(len(found)), *map(str, found[:3])])
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def _populate(server: ServerProcess, models: int, layers: int) -> list[tuple[str, str]]:
+    settings = {"channels": {"sizes": [CHANNELS]}}
+    request = pb.SetModelRequest(
+        layers=[{"name": f"l{n}", "settings": settings} for n in range(layers)]
+    )
+    with raw.stream(server) as stream:
+        for model in range(models):
+            request.model.model = f"m{model}"
+            assert len(stream.ask(pb.Call(set_model=request)).set_model.sessions) == layers
+    return [(f"m{model}", f"l{layer}") for model in range(models) for layer in range(layers)]
+
+
+def _compared(what: str, sides: list[list[bnserve.Session]], most: float) -> Iterator[Figure]:
+    """Median latency on the second side's sessions against the first's, in alternating runs."""
+    for name, training in (("Training", True), ("Inference", False)):
+        turns, times = [itertools.cycle(side) for side in sides], ([], [])
+        for _, side, _ in itertools.product(range(30), range(2), range(100)):
+            bn, began = next(turns[side]), time.perf_counter()
+            bn.forward(BATCH, training=training)
+            times[side].append(time.perf_counter() - began)
+        usual, tested = map(statistics.median, times)
+        value = f"{report.duration(tested)} against {report.duration(usual)}: {tested / usual:.2f}×"
+        yield f"{name}, {what}", value, tested <= most * usual
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; or all")
+    parser.add_argument("--scale", type=float, default=1.0, help="of the full counts and length")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    print(report.hardware("grpcio"))
+    broken = 0
+    for name in options.parts or PARTS:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for what, value, held in PARTS[name](Path(folder), options.scale, options.seed):
+                print(f"  {what}: {value}{'' if held else '  ← BROKEN'}", flush=True)
+                broken += not held
+    sys.exit(f"\n{broken} of these figures break a promise" if broken else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Sending nonsense to every RPC, unary and streamed, and watching what it does to the server."""
+
+import contextlib
+import random
+from collections import Counter
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from bnserve_protos import v1 as pb
+from tests.faults import nonsense, raw
+from tests.faults.rpcs import INFERENCE, METHODS
+from tests.servers import wait_until
+from tests.unary import tensors_in
+
+FLAGS = {"memory_budget": "256MiB", "max_channels": 4096, "stall_seconds": 2}
+"""Small enough that a spoilt size is refused, where a default would have it allocated."""
+
+_CODES = {code.value[0]: code.name for code in grpc.StatusCode}
+_ORDERLY = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION"}
+_ORDERLY |= {"RESOURCE_EXHAUSTED", "SYNC_TIMEOUT"}
+_CALLS_A_STREAM, _UNARY_AT_ONCE = 40, 10
+_HANG_SECONDS = 60
+
+
+def run(server, messages, seed=0):
+    """Go on until so many messages are refused. Returns what went wrong, and a tally of codes."""
+    with server.connect() as client, raw.channel(server) as channel:
+        bystander = client.session("bystander", channels=3)
+        bystander.observe(np.arange(12.0).reshape(4, 3))
+        before, barrage = repr(bystander.state()), _Barrage(channel, random.Random(seed))
+        while refused(barrage.codes) < messages and server.process.poll() is None:
+            barrage.volley()
+        problems = barrage.problems
+        if server.process.poll() is not None:
+            return [*problems, "the server died"], barrage.codes
+        if repr(bystander.state()) != before:
+            problems.append("the bystander changed")
+        for entry in client.models():
+            states = client.model(entry.model).states(snapshot=entry.snapshot).values()
+            problems += [f"poisoned: {state}" for state in states if not _is_sound(state)]
+    wait_until(lambda: raw.reserved(server) == 0)
+    errors = [event for event in server.events() if event["level"] == "error"]
+    return problems + [event.get("traceback", str(event)) for event in errors], barrage.codes
+
+
+def refused(codes):
+    """A spoilt request may still be a valid one, and those do not count."""
+    return codes.total() - codes["OK"]
+
+
+def _is_sound(state):
+    vectors = state.mean, state.variance, state.scale, state.bias
+    return np.isfinite(vectors).all() and min(np.min(state.variance), np.min(state.count)) >= 0
+
+
+class _Barrage:
+    def __init__(self, channel, chance):
+        self.problems, self.codes = [], Counter()
+        self._channel, self._random = channel, chance
+        self._examples = [pb.Call(**fields) for fields in nonsense.examples("id")]
+        self._repair = next(call for call in self._examples if call.HasField("set_model"))
+        self._unary = {method.request: channel.unary_unary(method.path) for method in METHODS}
+        self._unary |= {method.request: channel.unary_unary(method.path) for method in INFERENCE}
+
+    def volley(self):
+        self._stream()
+        requests = [_request(self._call()) for _ in range(_UNARY_AT_ONCE)]
+        for request in self._random.choices(nonsense.inference_examples(), (1, 1, 6, 6), k=2):
+            nonsense.spoil(request, self._random)
+            requests.append(request)
+        for request, future in [(request, self._send_unary(request)) for request in requests]:
+            self._note(future.code().name, future.details(), request)
+
+    def _call(self):
+        call = pb.Call()
+        call.CopyFrom(self._random.choice(self._examples))
+        request, id = _request(call), self._random.randbytes(8).hex()
+        if hasattr(request, "request_id"):
+            request.request_id = id
+        if hasattr(request, "sync") and request.HasField("sync"):
+            request.sync.group = id
+        for _ in range(self._random.choice([1, 1, 1, 2, 3])):
+            nonsense.spoil(request, self._random)
+        _hurry(request)
+        return call
+
+    def _send_unary(self, request):
+        data = request.SerializeToString()
+        if self._random.random() < 0.3:
+            data = self._garbled(request)
+        return self._unary[request.DESCRIPTOR].future(data, timeout=_HANG_SECONDS)
+
+    def _stream(self):
+        carrier = self._random.choice(raw.CARRIERS)
+        with raw.RawStream(self._channel, carrier, timeout=_HANG_SECONDS) as stream:
+            memory = stream.shared_memory()
+            # Earlier nonsense may rightly have deleted the victim, or changed its channels.
+            assert not stream.ask(self._repair).HasField("failure")
+            calls = {id: self._call() for id in range(1, _CALLS_A_STREAM + 1)}
+            for id, call in calls.items():
+                call.id = id
+                chunks = self._detach(call, memory) if self._random.random() < 0.6 else []
+                stream.send(call)
+                for chunk in chunks:
+                    stream.send(chunk=chunk)
+            stream.send(pb.Call(id=0))  # So that the last of them waits for no more chunks.
+            for reply in stream.replies(len(calls) + 1):
+                call = calls.pop(reply.id, None)
+                self._note(_CODES[reply.failure.code], reply.failure.message, call)
+            last = pb.StreamRequest(calls=[self._call()], release=[b"none"], shared_bytes=1)
+            stream.send_bytes(self._garbled(last))
+            stream.hang_up()
+            code, text = stream.ending()
+        self._note(code.name, text, last)
+        if calls and code == grpc.StatusCode.OK:
+            self.problems.append(f"no reply to {calls}")
+
+    def _detach(self, call, memory):
+        """Move some tensors to shared memory or to chunks, and perhaps misstate where they are."""
+        chunks, offset = [], call.id << 14
+        for tensor in tensors_in(call):
+            if (data := tensor.data) and self._random.random() < 0.7:
+                tensor.attachment, place = len(call.attachments), call.attachments.add()
+                place.size = len(data)
+                if self._random.random() < 0.5:
+                    place.shared_offset = offset = offset + self._random.choice([0, 0, 1, 3])
+                    memory[offset : offset + len(data)] = data
+                    offset += 256
+                else:
+                    chunks += [data[:5], data[5:]]
+        if self._random.random() < 0.4:
+            call.output.size = 96
+            call.output.shared_offset = offset - self._random.choice([0, 0, 1, 250, 256])
+        if call.attachments and self._random.random() < 0.4:
+            nonsense.spoil(self._random.choice([*call.attachments, call.output]), self._random)
+        if chunks and self._random.random() < 0.1:
+            chunks[-1] = nonsense.garble(chunks[-1], self._random)
+        return chunks
+
+    def _garbled(self, message):
+        """Bytes that, if they parse at all, start no long wait for other ranks."""
+        data = nonsense.garble(message.SerializeToString(), self._random)
+        with contextlib.suppress(DecodeError):
+            parsed = type(message).FromString(data)
+            requests = map(_request, parsed.calls) if hasattr(parsed, "calls") else [parsed]
+            if sum(map(_hurry, requests)):
+                return parsed.SerializeToString()
+        return data
+
+    def _note(self, code, text, message):
+        code = "SYNC_TIMEOUT" if "timed out waiting for rank" in (text or "") else code
+        self.codes[code] += 1
+        if code not in _ORDERLY:
+            self.problems.append(f"{code} ({text}) for {str(message)[:2000]}")
+
+
+def _request(call):
+    return getattr(call, call.WhichOneof("request") or "open")
+
+
+def _hurry(request):
+    """A rank of a larger group would rightly wait. Returns whether its timeout was shortened."""
+    if waits := hasattr(request, "sync") and request.sync.size > 1:
+        request.sync.timeout = 0.001
+    return waits

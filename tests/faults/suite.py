@@ -1,0 +1,125 @@
+"""The fault suite: workers write through proxies while faults strike, and leave a history."""
+
+import contextlib
+import functools
+import random
+import resource
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import bnserve
+from tests.faults.history import CHANNELS, History, Read, fields_of
+from tests.faults.proxy import Proxy
+from tests.faults.workers import LAYERS, MODEL, Worker
+from tests.servers import wait_until
+
+FAULTS = ("kill", "cut", "drop", "fill")
+"""`fill` needs a store in a file of the server's own."""
+_LEAST_LOG_BYTES = 4_000_000
+"""SQLite's log gets at least this long before it starts again from the top."""
+
+
+def run(servers, rounds, *, faults=FAULTS, workers=4, seed=0):
+    """Each of `faults`, `rounds` times, against started `servers` that share one empty store.
+
+    Returns the history, for `history.violations`, and a tally of what really happened.
+    """
+    history, stop = History(), threading.Event()
+    with servers[0].connect() as client:
+        ids = {name: client.session(MODEL, name, channels=CHANNELS).id for name in LAYERS}
+    with contextlib.ExitStack() as stack:
+        proxies, team = [stack.enter_context(Proxy(*servers)) for _ in range(workers)], []
+        for index, proxy in enumerate(proxies):
+            connect = functools.partial(bnserve.connect, proxy.address, shared_memory=index % 2)
+            team.append(Worker(f"w{index}", [seed, index], connect, history, servers[0].folder))
+        for worker in team:
+            thread = threading.Thread(target=worker.work, args=(stop,), daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+        stack.callback(stop.set)
+        saboteur = _Saboteur(servers, proxies, team, history, random.Random(seed))
+        for _ in range(rounds):
+            saboteur.strike(faults)
+
+    tally = saboteur.tally + Counter(refusals=sum(worker.refusals for worker in team))
+    if tally["refusals"] and "fill" not in faults:
+        history.errors.append(f"{tally['refusals']} writes were refused, with room on the disk")
+    _read_the_end(servers[0].restart(), ids, history)
+    tally["writes"] = len({(write.session, write.request) for write in history.writes})
+    return history, tally
+
+
+@contextlib.contextmanager
+def full_disk(server, nbytes=0):
+    """No file of the server's can be written beyond `nbytes`."""
+    before = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, before)
+
+
+class _Saboteur:
+    def __init__(self, servers, proxies, team, history, chance):
+        self.tally = Counter()
+        self._servers, self._proxies, self._team = servers, proxies, team
+        self._history, self._random = history, chance
+
+    def strike(self, faults):
+        for fault in self._random.sample(faults, len(faults)):
+            self._await_more(lambda: min(worker.steps for worker in self._team))
+            time.sleep(self._random.uniform(0, 0.05))
+            getattr(self, f"_{fault}")()
+            self.tally[fault] += 1
+
+    def _kill(self):
+        # Replies lost just before the kill make writes that are stored and not yet acknowledged.
+        proxy, server = self._random.choice(self._proxies), self._random.choice(self._servers)
+        proxy.drop_replies()
+        time.sleep(self._random.uniform(0, 0.02))
+        server.kill()
+        proxy.cut()
+        server.start()
+
+    def _cut(self):
+        """Nearly all that a client on the socket sends is large tensors, so this is inside one."""
+        for proxy in self._proxies[1::2]:
+            proxy.cut()
+        proxy = self._random.choice(self._proxies[::2])
+        self._await_more(
+            lambda: proxy.faults["cut"], lambda: proxy.cut_after(self._random.randrange(1 << 21))
+        )
+
+    def _drop(self):
+        for proxy in self._proxies:
+            proxy.drop_replies()
+        time.sleep(0.1)
+        for proxy in self._proxies:
+            proxy.cut()
+
+    def _fill(self):
+        """Half of the time the disk ends inside SQLite's log, so a commit is written in part."""
+        server = self._random.choice(self._servers)
+        logged = Path(f"{server.options['store']}-wal").stat().st_size
+        end = min(logged + self._random.randrange(200_000), _LEAST_LOG_BYTES)
+        clear_of_the_log = end > server.log.stat().st_size + 100_000
+        with full_disk(server, end if clear_of_the_log and self._random.random() < 0.5 else 0):
+            self._await_more(lambda: sum(worker.refusals for worker in self._team))
+
+    def _await_more(self, count, cause=lambda: None):
+        before = count()
+        cause()
+        wait_until(lambda: count() > before or self._history.errors, 120)
+
+
+def _read_the_end(server, ids, history):
+    """From a server that has only the store to go by."""
+    with server.connect() as client:
+        for name, state in client.model(MODEL).states().items():
+            history.final[ids[name]] = state.version
+            history.reads.append(Read(ids[name], state.version, fields_of(state)))
+        if (left := client.models()) != [bnserve.ModelSummary(MODEL, None, len(LAYERS))]:
+            history.errors.append(f"all else was deleted, and yet the store holds {left}")

@@ -1,0 +1,81 @@
+"""Every kind of write under kills, cuts, lost replies and a full disk; and the checker itself."""
+
+import dataclasses
+import sqlite3
+
+import pytest
+
+from tests.faults import suite
+from tests.faults.history import Batch, violations
+from tests.servers import ServerProcess
+
+ROUNDS = 5
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.mktemp("suite")) as server:
+        return suite.run([server], ROUNDS)
+
+
+@pytest.fixture
+def history(outcome):
+    return outcome[0]
+
+
+def kinds(history):
+    return {violation.partition(":")[0] for violation in violations(history)}
+
+
+def test_nothing_is_lost_doubled_or_torn_and_no_client_sees_a_kill(outcome):
+    history, tally = outcome
+    assert violations(history) == []
+    assert [tally[fault] for fault in suite.FAULTS] == [ROUNDS] * 4
+    assert tally["refusals"] >= ROUNDS
+    assert len(history.model_writes) >= 8
+
+
+def test_the_checker_catches_a_server_that_forgets_request_ids(start_server):
+    server = start_server()
+    server.stop()
+    store = sqlite3.connect(server.options["store"])
+    store.execute(
+        "CREATE TRIGGER forget AFTER INSERT ON bnserve_receipts "
+        "BEGIN DELETE FROM bnserve_receipts; END"
+    )
+    store.close()
+
+    history, _ = suite.run([server.start()], 12, faults=["drop"])
+
+    assert "twice" in kinds(history)
+
+
+def test_the_checker_catches_a_lost_last_write(history):
+    session = history.writes[0].session
+    assert "lost" in kinds(history.but(final=history.final | {session: history.final[session] - 1}))
+
+
+def test_the_checker_catches_two_writes_that_got_one_version(history):
+    lost = dataclasses.replace(history.writes[0], request="another")
+    assert kinds(history.but(writes=[*history.writes, lost])) == {"lost"}
+
+
+def test_the_checker_catches_a_torn_model(history):
+    write = history.model_writes[0]
+    session = next(iter(write))
+    torn = write | {session: write[session] - 1}
+    assert kinds(history.but(model_reads=[*history.model_reads, torn])) == {"torn"}
+
+
+def test_the_checker_catches_batches_that_were_counted_in_part(history):
+    def short(write):
+        batch = dataclasses.replace(write.change, count=write.change.count - 1)
+        return dataclasses.replace(write, change=batch)
+
+    writes = [short(w) if isinstance(w.change, Batch) else w for w in history.writes]
+    assert kinds(history.but(writes=writes)) == {"wrong"}
+
+
+def test_the_checker_catches_a_wrong_output(history):
+    wrong = dataclasses.replace(history.outputs[0], last_row=history.outputs[0].last_row + 1e-3)
+    assert kinds(history.but(outputs=[wrong])) == {"wrong"}

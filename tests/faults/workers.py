@@ -1,0 +1,183 @@
+"""A client that makes every kind of write at random, and records what it is told."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import safetensors.numpy
+
+import bnserve
+from tests.faults import history as model
+from tests.faults.history import CHANNELS, Batch, Output, Read, Write
+
+MODEL, LAYERS = "shared", ("a", "b", "c")
+_ROWS = (8, 8, 8, 8, 4000, 4000, 150_000)
+"""Inline, one chunk, and three chunks."""
+_KEYS = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "bias": "bias"}
+
+
+class Worker:
+    def __init__(self, name, seed, connect, history, folder):
+        self.steps = self.refusals = 0
+        self._name, self._history, self._folder = name, history, folder
+        self._random = np.random.default_rng(seed)
+        self._ids = (f"{name}-{number}" for number in itertools.count())
+        self._client, self._partner = connect(), connect()
+        self._model = self._client.model(MODEL)
+        self._sessions = {name: self._client.session(MODEL, name) for name in LAYERS}
+        self._partners = {name: self._partner.session(MODEL, name) for name in LAYERS}
+
+    def work(self, stop):
+        """Every step, in one random order after another, until `stop` is set."""
+        with self._client, self._partner:
+            while not stop.is_set():
+                for index in self._random.permutation(len(STEPS)):
+                    bn = self._sessions[self._random.choice(LAYERS)]
+                    try:
+                        STEPS[index](self, bn, next(self._ids))
+                    except Exception as error:
+                        self._history.errors.append(f"{STEPS[index].__name__}: {error!r}")
+                        return
+                    self.steps += 1
+
+    def train(self, bn, id):
+        x = self._tensor()
+        batch = Batch.of(x)
+        result = self._insist(bn.forward, x, training=True, out=x, request_id=id)
+        self._normalized(bn, id, batch, result)
+
+    def stream(self, bn, id):
+        batches, refusals = [self._tensor() for _ in range(5)], self.refusals
+
+        def run():
+            versions = []
+            for index, result in enumerate(bn.stream(batches, training=True, request_id=id)):
+                batch = Batch.of(batches[index])
+                self._normalized(bn, f"{id}/{index}", batch, result)
+                versions.append(result.version)
+            return versions
+
+        versions = self._insist(run)
+        assert versions == sorted(versions) or self.refusals > refusals, versions
+
+    def observe(self, bn, id):
+        x = self._tensor()
+        self._counted(bn, id, Batch.of(x), self._insist(bn.observe, x, request_id=id))
+
+    def sync(self, bn, id):
+        shards = self._tensor(), self._tensor()
+
+        def rank(handle, number):
+            sync = bnserve.Sync(id, 0, number, 2)
+            return self._insist(handle.forward, shards[number], training=True, sync=sync)
+
+        with ThreadPoolExecutor(2) as ranks:
+            results = list(ranks.map(rank, (bn, self._partners[bn.layer]), (0, 1)))
+        for order, result in zip((shards[::-1], shards), results, strict=True):
+            batch = Batch.of(np.concatenate(order))
+            self._normalized(bn, id, batch, result)
+
+    def set(self, bn, id):
+        self._assigned(bn, id, fields := self._vectors(), bn.set, **fields)
+
+    def reset(self, bn, id):
+        self._assigned(bn, id, model.reset(), bn.reset)
+
+    def freeze(self, bn, id):
+        self._assigned(bn, id, {"frozen": True}, bn.freeze)
+        self.observe(bn, next(self._ids))
+        self._assigned(bn, next(self._ids), {"frozen": False}, bn.unfreeze)
+
+    def read(self, bn, id):
+        self._saw(bn, bn.state())
+        self._saw_model(self._model.states())
+
+    def create_and_delete(self, _, id):
+        bn = self._insist(self._client.session, self._name, channels=CHANNELS)
+        self.observe(bn, id)
+        self._history.final[bn.id] = self._saw(bn, bn.state())
+        self._insist(bn.delete, request_id=next(self._ids))
+
+    def load(self, _, id):
+        layers = {layer: self._vectors() for layer in LAYERS}
+        tensors = {f"{n}.{_KEYS[k]}": v for n, fields in layers.items() for k, v in fields.items()}
+        safetensors.numpy.save_file(tensors, path := self._folder / f"{self._name}.safetensors")
+        self._insist(self._model.load, path, convention="onnx", request_id=id)
+        self._wrote_model(id, layers)
+
+    def snapshot_and_restore(self, bn, id):
+        self._insist(self._model.snapshot, id, request_id=id)
+        states = self._saw_model(self._model.states(snapshot=id))
+        self.observe(bn, next(self._ids))
+        self._insist(self._model.restore, id, request_id=(restore := next(self._ids)))
+        self._wrote_model(restore, {name: model.fields_of(states[name]) for name in LAYERS})
+        self._insist(self._model.delete, snapshot=id, request_id=next(self._ids))
+
+    def copy(self, _, id):
+        self._insist(self._model.copy, id, request_id=id)
+        self._saw_model(self._client.model(id).states())
+        self._insist(self._client.model(id).delete, request_id=next(self._ids))
+
+    def _insist(self, write, *arguments, **options):
+        """A full disk is the one fault that a client sees. It tries again with the same id."""
+        while True:
+            try:
+                return write(*arguments, **options)
+            except bnserve.Unavailable as error:
+                if error.reason != "STORE_FAILED":
+                    raise
+                self.refusals += 1
+                time.sleep(0.02)
+
+    def _tensor(self):
+        shape = self._random.choice(_ROWS), CHANNELS
+        return self._random.random(shape, np.float32) + np.float32(self._random.normal())
+
+    def _vectors(self):
+        return {name: self._random.uniform(0.5, 2, CHANNELS) for name in _KEYS}
+
+    def _assigned(self, bn, id, change, write, **options):
+        version = self._insist(write, request_id=id, **options)
+        self._history.writes.append(Write(bn.id, version, id, change))
+
+    def _counted(self, bn, id, batch, outcome):
+        self._history.reads.append(Read(bn.id, outcome.version, {"frozen": not outcome.updated}))
+        if outcome.updated:
+            self._history.writes.append(Write(bn.id, outcome.version, id, batch))
+
+    def _normalized(self, bn, id, batch, result):
+        self._counted(bn, id, batch, result)
+        self._history.outputs.append(Output(bn.id, result.version, batch, result.y[-1].copy()))
+
+    def _saw(self, bn, state):
+        self._history.reads.append(Read(bn.id, state.version, model.fields_of(state)))
+        return state.version
+
+    def _saw_model(self, states):
+        cut = {bn.id: self._saw(bn, states[name]) for name, bn in self._sessions.items()}
+        self._history.model_reads.append(cut)
+        return states
+
+    def _wrote_model(self, id, layers):
+        cut = {bn.id: self._client.written[bn.id] for bn in self._sessions.values()}
+        self._history.model_writes.append(cut)
+        for name, bn in self._sessions.items():
+            self._history.writes.append(Write(bn.id, cut[bn.id], id, layers[name]))
+
+
+STEPS = (
+    Worker.train,
+    Worker.train,
+    Worker.stream,
+    Worker.observe,
+    Worker.sync,
+    Worker.set,
+    Worker.reset,
+    Worker.freeze,
+    Worker.read,
+    Worker.create_and_delete,
+    Worker.load,
+    Worker.snapshot_and_restore,
+    Worker.copy,
+)
