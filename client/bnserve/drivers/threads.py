@@ -44,6 +44,16 @@ def run(connection: Connection, plan: Plan[T], sent: "_Sent | None" = None) -> T
         raise
 
 
+def together(connection: Connection, plans: list[Plan[T]]) -> Iterator[T]:
+    """Results in order, of plans that all start at once."""
+    started = [_Sent(connection, next(plan), waiting=len(plans) == 1) for plan in plans]
+    try:
+        yield from map(functools.partial(run, connection), plans, started)
+    finally:
+        for sent in started:
+            connection.abandon(sent.call)
+
+
 def pipeline(connection: Connection, plans: Iterator[Plan[T]]) -> Iterator[T]:
     """Results in order. Another thread reads `plans`, so a slow source holds back no result."""
     started = queue.SimpleQueue[tuple[Plan[T], _Sent] | BaseException | None]()
