@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch import Tensor as Torch
 import bnserve_kernels as kernels
 from benchmarks import cells, report, timing
 from benchmarks.cells import KIB, MIB, OPERATIONS, Tensor
-from benchmarks.kernels import Result, summary
+from benchmarks.kernels import ABOVE_CACHE, Result, summary
 from bnserve_kernels.arrays import FLOAT32, FLOATS
 from bnserve_kernels.device import DeviceName
 from tests.reference import ROUNDINGS
@@ -178,6 +179,23 @@ def measure(tensor: Tensor, operations: Sequence[str]) -> Iterator[tuple[Result,
         yield best, usual
 
 
+def copy_table(results: Sequence[Result]) -> str:
+    """The lowest, median and highest share of the copy's rate among the large tensors."""
+
+    def spread(operation: str, nchw: bool) -> str:
+        shares = [
+            result.share_of_copy
+            for result in results
+            if (result.operation, result.tensor.layout == "NCHW") == (operation, nchw)
+            and result.tensor.nbytes >= ABOVE_CACHE
+        ]
+        figures = (min(shares), statistics.median(shares), max(shares)) if shares else ()
+        return ", ".join(f"{share:.0%}" for share in figures)
+
+    rows = [[name, spread(name, True), spread(name, False)] for name in OPERATIONS]
+    return report.table(["operation", "NCHW", "NHWC and NC"], rows)
+
+
 def host_table() -> str:
     """Training forward on float32 NumPy arrays, copies both ways included."""
     rows = []
@@ -222,6 +240,7 @@ def main() -> None:
         best, usual = zip(*pairs, strict=True)
         print(f"\nAgainst PyTorch's default: cuDNN wherever it applies\n\n{summary(usual)}")
         print(f"\nAgainst the faster of cuDNN and PyTorch's own kernels\n\n{summary(best)}")
+        print(f"\nShare of the copy's rate: lowest, median, highest\n\n{copy_table(best)}")
     card = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
     print(f"\n{card}, {report.hardware('numba-cuda', 'torch')}")
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike
-from bnserve_kernels.cuda.check import self_check
+from bnserve_kernels.cuda.check import compare_with_cpu
 from bnserve_kernels.errors import Error, FailedPrecondition
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ def open_device() -> "Cuda":
     """The first visible GPU. Raises `FailedPrecondition` if it cannot be used."""
     with _opening:
         return _open()
+
+
+def self_check() -> None:
+    """Raise `FailedPrecondition` unless the GPU and the CPU agree on a few small cases."""
+    compare_with_cpu(open_device().runtime.machine.threads)
 
 
 def upload(array: TensorLike) -> "DeviceArray":

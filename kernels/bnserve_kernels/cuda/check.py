@@ -7,20 +7,18 @@ from bnserve_kernels.batchnorm import backward, forward
 from bnserve_kernels.device import DeviceName
 from bnserve_kernels.errors import FailedPrecondition
 
-_CASES = (
-    ((3, 2, 256), FLOAT32, False),
-    ((60, 8), BFLOAT16, False),
-    ((5, 3, 7), FLOAT16, True),
-    ((33, 3), FLOAT64, False),
-)
-"""(shape, dtype, whether masked): planes and strips, whole vectors and ragged ones."""
 _TOLERANCES = {FLOAT16: 4e-3, BFLOAT16: 3e-2, FLOAT32: 5e-7, FLOAT64: 1e-12}
 """Of a result's largest value."""
 
 
-def self_check() -> None:
-    """Raise `FailedPrecondition` unless Forward and Backward agree on the two devices."""
-    for shape, dtype, masked in _CASES:
+def compare_with_cpu(threads: int) -> None:
+    """Planes and strips, whole and ragged vectors, on one block of `threads` and on several."""
+    for shape, dtype, masked in (
+        ((20, 2, 4 * threads), FLOAT32, False),
+        ((20 * threads, 8), BFLOAT16, False),
+        ((5, 3, 7), FLOAT16, True),
+        ((33, 3), FLOAT64, False),
+    ):
         actual, expected = (_step(device, shape, dtype, masked) for device in ("cuda", "cpu"))
         for name, values in expected.items():
             tolerance, values = _TOLERANCES[values.dtype], values.astype(FLOAT64)

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import itertools
 import secrets
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bnserve_kernels.cuda.arguments import Variant
@@ -24,12 +24,12 @@ class Runtime:
         self.transfers = Transfers(driver)
         # Far from any number that a tensor, whose memory becomes mail, is likely to have held.
         self.stamps = itertools.count(2**62 + secrets.randbits(61))
-        self._compiling = threading.Lock()
         self.kernel = functools.cache(self._load)
 
     def warm(self) -> None:
-        for variant in (None, *variants(self.machine)):
-            self.kernel(variant)
+        # Numba compiles one kernel at a time, but the others can be assembled meanwhile.
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(self.kernel, (None, *variants(self.machine))))
 
     @contextlib.contextmanager
     def ordered_with(self, streams: set[int]) -> Iterator[None]:
@@ -42,8 +42,7 @@ class Runtime:
             self.driver.order(0, stream)
 
     def _load(self, variant: Variant | None) -> Any:
-        with self._compiling:
-            return self.driver.load(entry(variant, self.machine.threads))
+        return self.driver.load(entry(variant, self.machine.threads))
 
 
 @functools.cache

@@ -107,9 +107,12 @@ class Driver:
 
     def owns(self, address: int) -> bool:
         """Whether `address` is in memory that this GPU can read."""
-        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        status, device = cu.cuPointerGetAttribute(ordinal, address)
-        return not status and device == 0
+        wanted = [
+            cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        ]
+        kind, device = self._call(cu.cuPointerGetAttributes, len(wanted), wanted, address)
+        return bool(kind and device == 0)
 
     def to_device(self, target: int, source: int, size: int, stream: int) -> None:
         self._call(cu.cuMemcpyHtoDAsync, target, source, size, stream)
