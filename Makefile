@@ -19,6 +19,16 @@ lint: $(VENV)/.dev check-stubs
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 
+bench: $(VENV)/.dev $(VENV)-triton/.ready
+	$(BIN)/python -m benchmarks.kernels --chart build/kernels.png
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.service --triton $(VENV)-triton/bin/python --chart build/service.png
+	$(BIN)/python -m benchmarks.streaming
+	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.sizing
+
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
 
