@@ -44,7 +44,7 @@ class Session(SessionHandle):
     ) -> AsyncIterator[Result]:
         """`forward` on each batch, pipelined and in order.
 
-        It reads up to 128 batches or 32 MiB ahead. Those already sent still count if the loop ends
+        It reads up to 256 batches or 32 MiB ahead. Those already sent still count if the loop ends
         early.
         """
         source, index = _asynchronous(batches), itertools.count()

@@ -38,7 +38,7 @@ class Session(SessionHandle):
     ) -> Iterator[Result]:
         """`forward` on each batch, pipelined and in order.
 
-        It reads up to 128 batches or 32 MiB ahead. Those already sent still count if the loop ends
+        It reads up to 256 batches or 32 MiB ahead. Those already sent still count if the loop ends
         early.
         """
         plans = (forward.streamed_forward(self, i, x, **options) for i, x in enumerate(batches))
@@ -56,7 +56,7 @@ class Session(SessionHandle):
 class Local(LocalHandle):
     """A session's copy in this process, safe to share between threads."""
 
-    forward = blocking(tensors.forward)
+    forward = tensors.with_shortcut(blocking(tensors.forward))
     backward = blocking(tensors.backward)
     observe = blocking(tensors.observe)
     state = blocking(upkeep.state)

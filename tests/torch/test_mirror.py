@@ -36,7 +36,7 @@ def bn(layer, client, model):
         lambda layer: layer.reset_running_stats(),
         lambda layer: layer.load_state_dict({"running_var": torch.tensor([4.0])}, strict=False),
     ],
-    ids="fill data replace batches momentum cumulative eps reset load".split(),
+    ids=["fill", "data", "replace", "batches", "momentum", "cumulative", "eps", "reset", "load"],
 )
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_an_edit_reaches_the_session(twins, client, model, edit, momentum):
@@ -75,7 +75,7 @@ def test_rounding_in_the_buffers_never_reaches_the_session(layer, bn):
     assert layer.running_mean.item() == state.mean
 
 
-def test_other_clients_updates_show_in_the_buffers(layer, bn):
+def test_other_clients_updates_show_in_the_buffers(layer, bn, server):
     bn.observe(NINE_ELEVEN)
     layer(NINE_ELEVEN)
     assert (layer.running_mean.item(), layer.num_batches_tracked) == (pytest.approx(1.9), 2)
@@ -83,8 +83,10 @@ def test_other_clients_updates_show_in_the_buffers(layer, bn):
     bn.configure(epsilon=3, decay=0.5)
     assert (layer.eval().eps, layer.momentum) == (3, 0.5)
     bn.set(mean=[1], variance=[1])
-    wait_until(lambda: layer(NINE_ELEVEN)[0] == 4)
-    assert layer.running_mean == 1
+    assert (layer(NINE_ELEVEN)[0], layer.running_mean) == (4, 1)
+    with server.connect() as other:
+        other.session(bn.model).set(mean=[3])
+    wait_until(lambda: layer(NINE_ELEVEN)[0] == 3)
 
 
 def test_a_frozen_session_holds_the_buffers_still(layer, bn):

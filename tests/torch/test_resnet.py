@@ -17,6 +17,7 @@ def test_resnet18_follows_the_unconverted_one_for_twenty_steps(client, model):
         bnserve.torch.convert(copy.deepcopy(plain), client, f"{model}-{local}", local=local)
         for local in (False, True)
     ]
+    # At 1e-3, rounding triples every step, even between two of torch's own memory formats.
     optimizers = [torch.optim.SGD(net.parameters(), lr=1e-4) for net in nets]
 
     for _ in range(20):
@@ -30,10 +31,10 @@ def test_resnet18_follows_the_unconverted_one_for_twenty_steps(client, model):
             steps.append([loss.detach(), *(p.grad for p in net.parameters())])
         for served in steps[1:]:
             for actual, expected in zip(served, steps[0], strict=True):
-                assert torch.dist(actual, expected) <= 1e-8 * expected.norm()
+                assert torch.dist(actual, expected) <= 1e-10 * expected.norm()
 
     for net in nets[1:]:
-        assert_close(net.state_dict(), plain.state_dict(), rtol=1e-8, atol=1e-10)
+        assert_close(net.state_dict(), plain.state_dict(), rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("source", ["module", "file"])

@@ -1,6 +1,8 @@
 """Forward, Backward and Observe with the kernels run here, and the server's answers and checks."""
 
-from typing import Any, NamedTuple, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -25,6 +27,9 @@ from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import spec_of
 
 Reduced = TypeVar("Reduced", Moments, GradientSums)
+Method = TypeVar("Method", bound=Callable[..., Result])
+
+_ONLY_UPDATE = {"update": True}
 
 
 class _Counted(NamedTuple):
@@ -116,6 +121,18 @@ def forward(
     saved = Saved(used, spec, bool(training), scale, mask, sync, kept)
     mean, variance = done.mean.copy(), done.variance.copy()
     return Result(done.y, mean, variance, done.inv_std, done.count, version, updated, saved)
+
+
+def with_shortcut(method: Method) -> Method:
+    """`forward` as a blocking method. A plan would add a fifth to one observation's cost."""
+
+    @functools.wraps(method)
+    def shortcut(self: LocalHandle, /, x: TensorLike, **options: Any) -> Result:
+        if options == _ONLY_UPDATE and (result := _sample(self, as_array("x", x))):
+            return result
+        return method(self, x, **options)
+
+    return cast(Method, shortcut)
 
 
 def _sample(near: LocalHandle, x: Array) -> Result | None:

@@ -13,8 +13,9 @@ from bnserve.torch.layer import Served, attach, detach, require_convertible
 from bnserve.torch.mirror import Mirror
 from bnserve.torch.outbox import Outbox
 from bnserve.torch.rounds import Rounds
+from bnserve_kernels import conventions
 from bnserve_kernels.conventions import Overrides
-from bnserve_kernels.errors import Conflict, NotFound, invalid
+from bnserve_kernels.errors import Conflict, invalid
 from bnserve_kernels.running import Fields, State
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -44,11 +45,14 @@ def convert(
     for name, layer in layers.items():
         require_convertible(name, layer)
     # Every layer is compared before any is written.
-    found = {name: _existing(client, model, name, layer, state) for name, layer in layers.items()}
+    existing = {summary.layer for summary in client.model(model).layers()}
+    found = {name: client.session(model, name) for name in layers if name in existing}
+    for name, session in found.items():
+        _differences(session, session.state(), layers[name], state)
 
     outbox, group_names = Outbox(client.connection), dict[object, str]()
     for name, layer in layers.items():
-        session = found[name] or client.session(
+        session = found.get(name) or client.session(
             model, name, channels=layer.num_features, convention="torch", **_overrides(layer)
         )
         _reconcile(session, layer, state)
@@ -99,17 +103,6 @@ def _converted(net: nn.Module) -> list[Served]:
     return layers
 
 
-def _existing(
-    client: Client, model: str, name: str, layer: _BatchNorm, winner: Winner
-) -> Session | None:
-    try:
-        session = client.session(model, name)
-    except NotFound:
-        return None
-    _differences(session, session.state(), layer, winner)
-    return session
-
-
 def _reconcile(session: Session, layer: _BatchNorm, winner: Winner) -> None:
     state = session.state()
     differences = _differences(session, state, layer, winner)
@@ -134,16 +127,13 @@ def _differences(session: Session, state: State, layer: _BatchNorm, winner: Winn
     if (lacking := fields.lacking(layer, state)) and winner != "module":
         message = f"{label} has a {' and a '.join(lacking)}, and the layer has none"
         raise Conflict(f"{message}: state='module' drops it", "STATE_DIFFERS")
-    differences = [
-        name
-        for name, value in _overrides(layer).items()
-        if not fields.is_same(value, getattr(settings, name))
-    ]
+    differences = conventions.differences(settings, dict(_overrides(layer)))
     if not _is_new(state):
-        differences += lacking + fields.differing(layer, FIELDS, state)
+        names = lacking + fields.differing(layer, FIELDS, state)
+        differences += [f"{name} is not the layer's" for name in names]
     if differences and winner is None:
         raise Conflict(
-            f"{label} exists, and differs from the layer in {', '.join(differences)}: pass "
+            f"{label} exists, and its {', its '.join(differences)}: pass "
             "state='server' to take the session's values, or state='module' to overwrite them",
             "STATE_DIFFERS",
         )

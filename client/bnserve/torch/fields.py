@@ -1,6 +1,5 @@
 """What a torch layer holds, in a session's words."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnserve_kernels.arrays import as_array
-from bnserve_kernels.conventions import Overrides, Settings
+from bnserve_kernels.conventions import Overrides, Settings, differences
 from bnserve_kernels.running import Fields, State
 
 STATISTICS = {"running_mean": "mean", "running_var": "variance", "num_batches_tracked": "batches"}
@@ -60,15 +59,8 @@ def write_settings(layer: _BatchNorm, settings: Settings) -> None:
     layer.eps = settings.epsilon
     if settings.averaging != "exponential":
         layer.momentum = None
-    elif layer.momentum is None or not is_same(1 - layer.momentum, settings.decay):
+    elif layer.momentum is None or differences(settings, {"decay": 1 - layer.momentum}):
         layer.momentum = round(1 - settings.decay, 15)
-
-
-def is_same(one: object, other: object) -> bool:
-    """Equal, but for the rounding in 1 − momentum."""
-    if isinstance(one, float) and isinstance(other, float):
-        return math.isclose(one, other, rel_tol=1e-14)
-    return one == other
 
 
 def _as_held(state: State, name: str, like: Tensor) -> Tensor:

@@ -90,7 +90,8 @@ def attach(layer: _BatchNorm, mirror: Mirror) -> None:
 
 
 def detach(layer: Served) -> None:
-    del vars(layer)["_mirror"]
+    mirror = vars(layer).pop("_mirror")
+    mirror.outbox.mirrors.remove(mirror)
     layer.__class__ = layer._plain  # type: ignore[assignment]
 
 

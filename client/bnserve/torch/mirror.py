@@ -80,7 +80,7 @@ class Mirror:
             self._send(())
             if not training:
                 self.outbox.flush()
-                if is_local and time.monotonic() - self._refreshed_at > _FRESH_SECONDS:
+                if is_local and self._is_stale():
                     self._refresh()
         is_posted = update and is_local and sync is None
         result = self.runner.forward(
@@ -183,6 +183,11 @@ class Mirror:
     def _refresh(self) -> None:
         self._copy.flush()
         self._refreshed_at = time.monotonic()
+
+    def _is_stale(self) -> bool:
+        session, age = self._copy.session, time.monotonic() - self._refreshed_at
+        is_behind = session.client.written[session.id] > self._copy.record.state.version
+        return is_behind or age > _FRESH_SECONDS
 
     def _is_edited(self) -> bool:
         """DistributedDataParallel writes rank 0's buffers over the others', which is no edit."""

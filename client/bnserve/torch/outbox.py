@@ -53,10 +53,7 @@ class Outbox:
         """A batch that fails stays for another try, unless that is of no use and we `give_up`."""
         unsent = [mirror for mirror in self._parcels if mirror not in self._answers]
         plans = [self._parcels[mirror].deliver(return_session=False) for mirror in unsent]
-        if len(plans) > 1:
-            answers = threads.pipeline(self._connection, iter(plans))
-        else:
-            answers = (threads.run(self._connection, plan) for plan in plans)
+        answers = threads.together(self._connection, plans)
         for mirror in unsent:
             try:
                 self._answers[mirror] = next(answers).reply.observe.update
