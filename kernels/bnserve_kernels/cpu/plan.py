@@ -3,8 +3,8 @@
 A tile is a group of channels over a slab of the reduced axes. With one slab, a thread finishes a
 group, sums and output, while it is in cache. With several, the sums of all slabs come first.
 
-Planar tensors, such as NCHW, have runs of one channel that fill a vector. The others are read as
-a matrix in which each column belongs to one channel, with short rows folded into longer ones.
+A planar tensor, such as NCHW, is read in runs of one channel that fill a vector. Any other is read
+as a matrix in which each column belongs to one channel, with short rows folded into longer ones.
 """
 
 from typing import NamedTuple

@@ -23,6 +23,8 @@ _STREAMED = 48 * _MIB
 """Inputs and output larger than this together are gone from the cache by the end of the call."""
 _STRETCH = 2 * _KIB
 """Memory is slow in shorter stretches."""
+_FUSED = 3 * _MIB
+"""A larger group is gone from the cache before its second pass."""
 _MOST_TILES = 64
 """Bounds the partial sums, which are all the memory that a call needs beside its results."""
 
@@ -38,7 +40,9 @@ def plan_of(layout: Layout, operation: int) -> Plan:
     # More tiles balance better and fewer cost less, so their number grows as the root of the size.
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
 
-    planar, fold, pieces = inner >= LANES, 1, 1
+    # Small planes waste lanes, so with enough rows to repay the set-up they are summed as columns.
+    as_columns = sums and inner <= WIDTH // LANES and outer >= 64
+    planar, fold, pieces = inner >= LANES and not as_columns, 1, 1
     if planar:
         group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
         if outer < 4 * slabs:
@@ -66,7 +70,7 @@ def plan_of(layout: Layout, operation: int) -> Plan:
     else:
         depth = 4 if itemsize == 8 else 8
         sum_ahead = 512 // itemsize if near else depth * stride
-    write_ahead = ahead(8 * _KIB // inputs**2 if streamed else 2 * _KIB // inputs)
+    write_ahead = ahead(8 * _KIB // inputs**2 if streamed else (2 if near else 4) * _KIB // inputs)
     if streamed and sums and slabs == 1 and itemsize > 2:
         # Load the next group while writing this one. Halves leave time for that as they are summed.
         write_ahead = stretch
@@ -93,7 +97,8 @@ def plan_of(layout: Layout, operation: int) -> Plan:
 def _cut_planes(outer: int, channels: int, plane: int, tiles: int, sums: bool) -> tuple[int, int]:
     """(group, slabs) for planes of `plane` bytes. With nothing to sum, whole rows are quicker."""
     most_groups = channels // divide_up(_STRETCH, plane)
-    if most_groups >= min(2 * tiles, 16) and (sums or outer < 4 * tiles):
+    fits = outer * max(plane, _STRETCH) <= _FUSED
+    if most_groups >= min(2 * tiles, 16) and (outer < 4 * tiles or (sums and fits)):
         cached = outer * channels * plane // (2 * _CACHED) * 2 if sums else 0
         return min(WIDTH, _even_part(channels, min(max(tiles, cached), most_groups), 1)), 1
     groups = max(1, divide_up(channels, WIDTH))
@@ -104,7 +109,7 @@ def _cut_columns(
     outer: int, channels: int, inner: int, itemsize: int, tiles: int, width: int
 ) -> tuple[int, int]:
     """(group, slabs) for a matrix. Whole rows are quicker, so there are as few groups as can be."""
-    groups = max(1, divide_up(channels, width // inner // LANES * LANES))
+    groups = max(1, divide_up(channels, max(LANES, width // inner // LANES * LANES)))
     # Each slab pays for its own sums and terms, which a few rows would not repay.
     most_slabs = outer * inner // 256 * 2
     if not most_slabs:

@@ -25,9 +25,9 @@ from bnserve_kernels.cpu.memory import (
 from bnserve_kernels.cpu.plan import PLANAR, Block
 from bnserve_kernels.cpu.simd import LANES, read, write, write_past_cache
 
-_CHUNK = 1024
+_CHUNK = 1536
 """Bytes written at a time: few enough that the loads of the next chunk overlap these stores."""
-_buffer = stack(types.uint8, 4 * _CHUNK)
+_buffer = stack(types.uint8, 2 * _CHUNK)
 
 
 @inline
