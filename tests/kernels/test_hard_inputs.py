@@ -31,8 +31,9 @@ def test_noise_on_a_large_offset(device):
 
 @both_layouts
 @pytest.mark.parametrize("values", [(0.1, 0.3), (1e9 + 0.1, 1e9 + 0.3), (-1 / 3, 1 / 7)])
-def test_long_two_valued_float64_data_does_not_drift(values, layout, device):
-    x = np.where(normal((8, 2, 20000)) > 0.5, *values)
+@pytest.mark.parametrize("shape", [(8, 2, 20000), (700, 4, 63)], ids=str)
+def test_long_two_valued_float64_data_does_not_drift(shape, values, layout, device):
+    x = np.where(normal(shape) > 0.5, *values)
     verify.step(layout(x), device)
 
 
