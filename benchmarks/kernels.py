@@ -90,7 +90,7 @@ def measure(tensor: Tensor, operations: Sequence[str]) -> Iterator[Result]:
         heat = timing.race(peers, rounds=1, samples=1, settle=settle)
         final = {name: peers[name] for name in heat if heat[name] < 2 * min(heat.values())}
         final |= {OURS: field[OURS].call, "copy": threaded_copy(problem)}
-        times = timing.race(final, settle=settle)
+        times = timing.race(final, rounds=5, samples=2, sample_seconds=0.0015, settle=settle)
         ours, copy = times.pop(OURS), times.pop("copy")
         peer = min(times, key=times.__getitem__)
         yield Result(operation, tensor, ours, peer, times[peer], copy)
