@@ -125,6 +125,6 @@ def _vector(batch: Batch) -> Vector:
     return np.empty(batch.layout.channel_shape)
 
 
-def _run(operation: int, batch: Batch, *fields: Any, count: Count | None = None) -> Count:
-    call = call_for(batch.layout, operation)
-    return call.run(batch.x, batch.dy, batch.mask, *fields, count=count)
+def _run(operation: int, batch: Batch, *fields: Any, **named: Any) -> Count:
+    """`fields` are those of `Call.run`, from `out` on."""
+    return call_for(batch.layout, operation).run(batch.x, batch.dy, batch.mask, *fields, **named)

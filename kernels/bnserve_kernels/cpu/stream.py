@@ -43,7 +43,7 @@ def _send(out: Bytes, buffer: Bytes, begin: int, end: int) -> int:
     The buffer starts at the line that holds `begin`, before and after.
     """
     origin = begin - address(out + begin) % LINE
-    stop = end - address(out + end) % LINE
+    stop: int = end - address(out + end) % LINE
     if stop <= begin:
         return begin
     if origin < begin:
