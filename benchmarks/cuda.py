@@ -124,16 +124,19 @@ def tensors(seed: int) -> Iterator[Tensor]:
 
 
 def check(operation: str, problem: Problem, field: Calls) -> None:
-    """Hold every element of our answer to a few roundings, and the peers' near it."""
+    """Hold every element of our answer to a few roundings, and report a peer that is far off."""
     expected, term = problem.expected(operation)
     for name, call in field.items():
         answer = call()
         if name == OURS:
             answer = _as_torch(answer)
-        # The reference is float64 too, and has roundings of its own.
-        ours = max(ROUNDINGS / 2 * torch.finfo(answer.dtype).eps, 1e-13)
         error = ((answer - expected).abs() / term).max().item()
-        assert error <= (ours if name == OURS else 0.05), f"{name}'s {operation} is off by {error}"
+        if name == OURS:
+            # The reference is float64 too, and has roundings of its own.
+            allowed = max(ROUNDINGS / 2 * torch.finfo(answer.dtype).eps, 1e-13)
+            assert error <= allowed, f"{operation} is off by {error}"
+        elif not error <= 0.05:
+            print(f"({name} is off by {error:.2g} in the next cell, and is timed all the same)")
 
 
 def _as_torch(array: Any) -> Torch:
