@@ -5,7 +5,8 @@ part of a strip. They come in that order. The GPU starts blocks in order, so wha
 for is already running.
 
 Where a strip fits in shared memory, its reducers stay *together*: they merge each other's sums
-and write from the copy that they hold, so that the input is read once.
+and write from the copy that they hold, so that the input is read once. They are consecutive, and
+few enough to be running all at once.
 """
 
 from bnserve_kernels.cuda.arguments import (
