@@ -6,6 +6,7 @@ python -m benchmarks.soak [PART ...] [--scale 0.1] [--seed 1]
 import argparse
 import contextlib
 import itertools
+import logging
 import random
 import resource
 import statistics
@@ -149,7 +150,7 @@ def _scaled(count: int, scale: float) -> int:
 
 
 def _problems(found: Sequence[object]) -> str:
-    return "; ".join([str(len(found)), *map(str, found[:3])])
+    return "\n".join([str(len(found)), *list(dict.fromkeys(map(str, found)))[:10]])
 
 
 def _seconds(action: Callable[[], object]) -> float:
@@ -173,6 +174,9 @@ def _populate(server: ServerProcess, models: int, layers: int) -> list[tuple[str
 def _compared(what: str, sides: list[list[bnserve.Session]], most: float) -> Iterator[Figure]:
     """Median latency on the second side's sessions against the first's, in alternating runs."""
     for name, training in (("Training", True), ("Inference", False)):
+        # Every session's first inference calls cost more, as they all feed its drift score.
+        for _, bn in itertools.product(range(1 if training else 20), itertools.chain(*sides)):
+            bn.forward(BATCH, training=training)
         turns, times = [itertools.cycle(side) for side in sides], ([], [])
         for _, side, _ in itertools.product(range(30), range(2), range(100)):
             bn, began = next(turns[side]), time.perf_counter()
@@ -191,6 +195,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
+    logging.getLogger("bnserve").setLevel(logging.ERROR)  # Clients warn of each long restart.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

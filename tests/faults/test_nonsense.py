@@ -6,6 +6,7 @@ import grpc
 import numpy as np
 import pytest
 
+import bnserve
 from bnserve_protos import v1 as pb
 from tests.faults import barrage, nonsense, raw
 from tests.faults.raw import MiB
@@ -71,6 +72,11 @@ def test_streams_that_end_as_they_move_to_pipes_harm_no_other(server):
             with raw.RawStream(channel, "pipes", timeout=20) as other:
                 assert other.ask(pb.Call(list_models={})).HasField("list_models")
     wait_until(lambda: server.descriptors() <= before)
+
+
+def test_a_count_of_very_high_rank_is_refused(client, model):
+    with pytest.raises(bnserve.InvalidArgument, match=r"^count"):
+        client.session(model, channels=2).set(count=np.array([0, 1, 2], ndmin=33))
 
 
 def test_bytes_that_have_not_arrived_are_never_read(server):
