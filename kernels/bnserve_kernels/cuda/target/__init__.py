@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from bnserve_kernels.cuda.target.toolchain import SIMULATED
 
 if TYPE_CHECKING or SIMULATED:
-    from bnserve_kernels.cuda.target import simulated_instructions as gpu
+    import bnserve_kernels.cuda.target.simulated_instructions as gpu
 else:
-    from bnserve_kernels.cuda.target import instructions as gpu
+    import bnserve_kernels.cuda.target.instructions as gpu
 
 if TYPE_CHECKING or not SIMULATED:
     from bnserve_kernels.cuda.target.driver import Driver
