@@ -65,13 +65,13 @@ class Pool:
 
         None means that nothing was done, and x needs `add` and the general kernels.
         """
-        dtype, sample = _SAMPLE_RESULTS.get(x.dtype), self._sample
-        if dtype is None or not x.flags.c_contiguous:
+        dtype, zeros = _SAMPLE_RESULTS.get(x.dtype), self._zeros
+        if x.size != zeros.size or dtype is None or not x.flags.c_contiguous:
             return None
-        settings, zeros = self.settings, self._zeros
+        settings, sample = self.settings, self._sample
         if sample is None or sample[0] != x.shape:
             layout = layout_of(x.shape, x.strides, x.dtype, settings.axes_for(x.ndim))
-            if layout.channel_shape != zeros.shape or x.size != zeros.size:
+            if layout.channel_shape != zeros.shape:
                 return None
             self._sample = sample = x.shape, layout.axes
         values = x.astype(FLOAT64)

@@ -57,9 +57,10 @@ def forward(
 ) -> Plan[Result]:
     """As the session's `forward`, from the copy's state. x stays in this process."""
     x = as_array("x", x)
-    is_plain = scale is bias is axes is mask is sync is request_id is out is None
-    if is_plain and update and not (training or keep) and (result := _sample(self, x)):
-        return result
+    if update and not (training or keep):
+        options: tuple[object, ...] = scale, bias, axes, mask, sync, request_id, out
+        if all(option is None for option in options) and (result := _sample(self, x)):
+            return result
     self.require_open()
     settings, state = self.pool.settings, self.pool.state
     updates, keep = training if update is None else update, training if keep is None else keep
