@@ -24,7 +24,7 @@ _SHARE_OF_CALLS = 1 / 200
 _SHARE_OF_TIME = 1 / 1000
 """What a quiet server may spend, where a share of its calls would be too few to judge by."""
 _LEAST_GAP_SECONDS = 0.05
-_FIRST_BATCHES, _FIRST_SECONDS = 16, 0.005
+_FIRST_BATCHES, _FIRST_VALUES = 16, 1 << 24
 """A session's first batches are all measured, while that is cheap, to give it a score at once."""
 _STALE_SECONDS = 600.0
 _MOST_SESSIONS, _MOST_CHANNELS = 8192, 256
@@ -45,7 +45,7 @@ class _Pool:
     moments: Array
     """(2, channels): the mean and the mean square, standardized."""
     batches: int = 0
-    seconds: float = 0.0
+    values: int = 0
     noise: float = 0.0
     """The variance of that mean if each batch were one value: an image's pixels go together."""
     score: float = 0.0
@@ -75,7 +75,7 @@ class Drift:
         if pool is None:
             is_new = len(self._pools) < _MOST_SESSIONS
         else:
-            is_new = pool.batches < _FIRST_BATCHES and pool.seconds < _FIRST_SECONDS
+            is_new = pool.batches < _FIRST_BATCHES and pool.values < _FIRST_VALUES
         if not is_new and now < self._next and random.random() >= _SHARE_OF_CALLS:
             return False
         self._next = max(self._next, now + _LEAST_GAP_SECONDS)
@@ -91,7 +91,7 @@ class Drift:
                 self._metrics.labels_of(session), np.zeros_like(moments)
             )
             pool.add(moments)
-            pool.seconds += seconds
+            pool.values += int(np.max(batch.count)) * batch.mean.size
             pool.stale_at = began + _STALE_SECONDS
             self._pools[session.id] = pool
             self._pools.move_to_end(session.id)

@@ -110,7 +110,8 @@ def test_a_client_on_this_host_moves_to_shared_memory_by_itself(start_server):
 def test_a_client_that_cannot_open_the_shared_memory_stays_on_the_socket(start_server, program):
     """In a process namespace of its own, the server's pid means something else to the client."""
     server = start_server(
-        prefix=[program("unshare"), "--user", "--map-root-user", "--pid", "--kill-child"]
+        device="cpu",
+        prefix=[program("unshare"), "--user", "--map-root-user", "--pid", "--kill-child"],
     )
     with server.connect() as client:
         out = client.empty(X.shape)

@@ -5,7 +5,7 @@ times the CPU of the completion queue underneath. So this module, and no other, 
 itself, as grpcio's blocking unary calls do.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from grpc._cython import cygrpc
@@ -30,11 +30,10 @@ class GrpcStream:
             cygrpc.ReceiveInitialMetadataOperation(0),
         )
         batches = [(opening, _OPENED), ((cygrpc.ReceiveStatusOnClientOperation(0),), _ENDED)]
-        self._channel: Any = endpoint.channel()
+        self._channel = endpoint.channel()
+        core = cast(Any, self._channel)._channel
         method = STREAM_METHOD.encode()
-        self._call = self._channel._channel.segregated_call(
-            0, method, None, None, None, None, batches
-        )
+        self._call = core.segregated_call(0, method, None, None, None, None, batches)
 
     def post(self, frame: bytes) -> None:
         self.can_post = False

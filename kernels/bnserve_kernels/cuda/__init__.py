@@ -74,7 +74,7 @@ def _open() -> "Cuda":
         from bnserve_kernels.cuda.runtime import runtime
     except (ImportError, AttributeError) as error:
         # Under a NumPy that it does not support, numba-cuda fails with an AttributeError.
-        message = f"CUDA needs numba-cuda: pip install 'bnserve[cuda]' ({error})"
+        message = f"a GPU needs the `cuda` extra of bnserve ({error})"
         raise FailedPrecondition(message, "NO_CUDA") from error
     try:
         return Cuda(runtime())

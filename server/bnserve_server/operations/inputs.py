@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import bnserve_kernels as kernels
-from bnserve_kernels import checks
+from bnserve_kernels import checks, cuda
 from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.device import Buffer
@@ -115,8 +115,6 @@ class Input:
     async def settle(self) -> None:
         """Move x to the call's device, where several kernels and a later Backward will find it."""
         if self.device == "cuda" and isinstance(x := self.x, np.ndarray):
-            from bnserve_kernels import cuda
-
             self._x = await self._core.compute.run("cuda", x.nbytes, lambda: cuda.upload(x))
 
     async def run(self, kernel: Callable[..., T], *arguments: Array, **options: Any) -> T:

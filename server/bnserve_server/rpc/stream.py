@@ -193,5 +193,7 @@ class _Stream:
             reply.gone(sent=False)
         for handle in list(self._lent.kept):
             self._core.kept.release(handle)
-        for part in (*self._watchdogs, self._carrier, self._lent.shared):
-            part.close()
+        for watchdog in self._watchdogs:
+            watchdog.close()
+        self._carrier.close()
+        self._lent.shared.close()

@@ -83,11 +83,7 @@ def reported(cause: Exception, method: str, request: Message | None = None) -> E
     else:
         error, fault = Error("the server met an internal error, and has logged it"), cause
     log(
-        logging.ERROR
-        if fault
-        else logging.DEBUG
-        if error.reason == INPUT_GONE
-        else logging.WARNING,
+        logging.ERROR if fault else logging.DEBUG if error.reason == INPUT_GONE else logging.INFO,
         "call failed",
         fault,
         method=method,
