@@ -52,6 +52,7 @@ def ratio_chart(path: Path, title: str, panels: Mapping[str, Mapping[str, Points
         plot.set_title(name, fontsize=10)
         plot.set_xscale("log", base=2)
         plot.set_yscale("log", base=2)
+        plot.xaxis.get_major_locator().set_params(numticks=5)
         plot.xaxis.set_major_formatter(lambda value, _: size(value))
         plot.yaxis.set_major_formatter("{x:g}×")
         plot.tick_params(labelsize=8)
