@@ -1,13 +1,18 @@
 """How many threads the CPU kernels use. Results are the same bits on any number."""
 
 import os
+from contextvars import ContextVar
 from numbers import Integral
 
 from bnserve_kernels import machine
+from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import invalid
 
 MAX_THREADS = 256
 _threads = 0
+
+LENT = ContextVar[tuple[Array, int] | None]("lent", default=None)
+"""The seats and number of threads that the caller lends, to work in place of our own."""
 
 
 def set_threads(threads: int) -> None:

@@ -174,3 +174,14 @@ def test_a_compiled_net_runs_the_layer_between_its_graphs(client, model):
     served = bnserve.torch.convert(copy.deepcopy(plain), client, model)
     compiled = torch.compile(served, backend="eager")
     assert_close(step(served, x, lambda _, x: compiled(x)), step(plain, x))
+
+
+@pytest.mark.parametrize("shape", [(8, 32, 30, 30), (50_000, 3)])
+def test_a_local_layer_gives_the_same_bits_on_any_number_of_torchs_threads(client, model, shape):
+    x, steps = torch.randn(shape), []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        layer = nn.SyncBatchNorm(shape[1])
+        steps.append(step(bnserve.torch.convert(layer, client, f"{model}{threads}", local=True), x))
+    assert_close(steps[0][:2], step(nn.SyncBatchNorm(shape[1]), x)[:2], rtol=1e-4, atol=1e-4)
+    assert_close(steps[1:], steps[:1] * 2, rtol=0, atol=0)

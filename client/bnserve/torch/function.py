@@ -53,7 +53,7 @@ class Normalize(torch.autograd.Function):
         host = x.cpu()
         dx = torch.empty_like(host)
         ctx.mirror.outbox.flush()
-        gradients = ctx.mirror.runner.backward(
+        gradients = ctx.mirror.backward(
             ctx.result,
             dy.cpu(),
             x=host,

@@ -18,6 +18,7 @@ from bnserve.torch import fields
 from bnserve.torch.fields import AFFINE, FIELDS, STATISTICS
 from bnserve.torch.outbox import Outbox
 from bnserve.torch.rounds import Rounds, is_distributed, is_first_rank
+from bnserve.torch.team import on_torchs_threads
 from bnserve_kernels import running
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import FailedPrecondition
@@ -46,6 +47,10 @@ class Mirror:
         self.layer, self.outbox, self._rounds = layer, outbox, rounds
         self._copy = session.local(flush_every=math.inf).__enter__()
         self.runner: Session | Local = self._copy if local else session
+        self._forward, self.backward = self.runner.forward, self.runner.backward
+        if local:
+            self._forward = on_torchs_threads(self._forward)
+            self.backward = on_torchs_threads(self.backward)
         self._refreshed_at = time.monotonic()
         self._shown: dict[str, Tensor] = {}
         self._record: Record | None = None
@@ -83,7 +88,7 @@ class Mirror:
                 if is_local and self._is_stale():
                     self._refresh()
         is_posted = update and is_local and sync is None
-        result = self.runner.forward(
+        result = self._forward(
             x,
             training=training,
             update=update and not is_posted,

@@ -13,7 +13,7 @@ from bnserve_kernels.cpu.planning import plan_of
 from bnserve_kernels.cpu.pool import Pool
 from bnserve_kernels.layout import Layout
 from bnserve_kernels.results import Count, simplest
-from bnserve_kernels.threads import get_threads
+from bnserve_kernels.threads import LENT, get_threads
 
 POOL = Pool()
 
@@ -55,7 +55,9 @@ class Call:
             values, counts = (count, None) if isinstance(count, int) else (0, count)
         elif mask is not None and self._operation & REDUCTIONS:
             counts = empty(self.layout.channel_shape, np.int64)
-        if self._shared:
+        if self._shared and (lent := LENT.get()):
+            seats, threads = lent
+        elif self._shared:
             threads = get_threads()
             seats = POOL.seats(threads)
         # A plain tuple in the order of `Job` is several times quicker to build than the named one.

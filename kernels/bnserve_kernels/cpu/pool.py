@@ -26,6 +26,8 @@ _SPIN_NANOSECONDS = 50_000
 
 # The words of a seat, which has cache lines of its own. The offer follows the last seat.
 _STATE, _LOCK, _TAKEN, _SEAT = 0, 1, 16, 32
+TEAM_START, TEAM_MEMBER, TEAM_JOINED = 2, 3, 4
+"""Words of the first seat, where the workers are an OpenMP team: see `team`."""
 _OFFER = MAX_THREADS * _SEAT
 _IDLE, _ASLEEP, _INVITED, _BUSY = range(4)
 
@@ -48,7 +50,7 @@ def _offer_in(seats: Integers) -> Integers:
 
 
 @native
-def _take_tasks(seats: Integers, own: int) -> None:
+def take_tasks(seats: Integers, own: int) -> None:
     plan, job, steps, start, stop, threads = _offer_in(seats)[0]
     # A second pass starts with what the first left in the cache.
     backwards = steps == WRITE and job.operation & REDUCTIONS != 0
@@ -68,10 +70,14 @@ def _lead(seats: Integers, offer: _Offer) -> None:
     _offer_in(seats)[0] = offer
     for seat in range(offer.threads):
         seats[seat * _SEAT + _TAKEN] = 0
+    if seats[TEAM_START]:
+        seats[TEAM_JOINED] = 0
+        system.call_at(seats[TEAM_START], seats[TEAM_MEMBER], seats, 0, 0)
+        return
     for seat in range(_SEAT, offer.threads * _SEAT, _SEAT):
         if system.swap(seats + seat + _STATE, _INVITED) == _ASLEEP:
             system.release(seats[seat + _LOCK])
-    _take_tasks(seats, 0)
+    take_tasks(seats, 0)
     for seat in range(_SEAT, offer.threads * _SEAT, _SEAT):
         state, patience = seats + seat + _STATE, system.nanoseconds() + _SPIN_NANOSECONDS
         if not system.change(state, _INVITED, _IDLE):
@@ -103,10 +109,14 @@ def _serve(seats: Integers, seat: int) -> None:
         while system.peek(state) == _IDLE and system.nanoseconds() < bedtime:
             pass
         if system.change(state, _INVITED, _BUSY):
-            _take_tasks(seats, seat)
+            take_tasks(seats, seat)
             system.swap(state, _IDLE)
         elif system.nanoseconds() >= bedtime and system.change(state, _IDLE, _ASLEEP):
             system.acquire(lock, 1)
+
+
+def new_seats() -> Array:
+    return np.zeros(_OFFER + 64, np.int64)
 
 
 class Pool:
@@ -117,7 +127,7 @@ class Pool:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._seats = np.zeros(_OFFER + 64, np.int64)
+        self._seats = new_seats()
         self._threads = 1
         self._growing = threading.Lock()
 

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from bnserve_kernels.cpu.compile import Emitter, Type, inline, primitive
@@ -27,6 +28,17 @@ def nanoseconds() -> int:
     now = _timespec()
     _clock_gettime(_MONOTONIC, address(now))
     return int(now[0] * 1_000_000_000 + now[1])
+
+
+@primitive
+def call_at(*_: Type) -> Emitter:
+    """Call the C function at the first argument's address with the others, for no result."""
+
+    def emit(builder: Any, function: Any, *args: Any) -> None:
+        prototype = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+        builder.call(builder.inttoptr(function, prototype.as_pointer()), args)
+
+    return types.none, emit
 
 
 @primitive
