@@ -1,5 +1,6 @@
 """The tensors that the kernel benchmark runs on, and the bytes that each operation must move."""
 
+import argparse
 import itertools
 import math
 from collections.abc import Iterator
@@ -75,3 +76,15 @@ def _random_shapes(rng: np.random.Generator) -> list[Shape]:
 
     candidates = (draw(64, 1024, 64, 64) if n % 3 else draw(65536, 4096) for n in itertools.count())
     return list(itertools.islice((s for s in candidates if 2048 <= math.prod(s) <= 1 << 22), 4))
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    """The options that choose cells."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "patterns", nargs="*", help="matched against 'backward NCHW float32 8x3x7x7'"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="draws the random shapes")
+    return parser

@@ -5,7 +5,6 @@ python -m benchmarks.cuda backward 'NHWC float(16|32)'     those that match ever
 python -m benchmarks.cuda --host               host tensors, against the CPU kernels
 """
 
-import argparse
 import functools
 import itertools
 import math
@@ -213,13 +212,7 @@ def host_table() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "patterns", nargs="*", help="matched against 'backward NCHW float32 8x3x7x7'"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="draws the random shapes")
+    parser = cells.parser(__doc__)
     parser.add_argument("--host", action="store_true")
     arguments = parser.parse_args()
     timing.restart_with_warm_allocator()

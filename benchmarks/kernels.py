@@ -4,7 +4,6 @@ python -m benchmarks.kernels                      every cell
 python -m benchmarks.kernels backward 'NHWC float(16|32)'     those that match every pattern
 """
 
-import argparse
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -128,13 +127,7 @@ def draw(path: Path, results: Sequence[Result]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "patterns", nargs="*", help="matched against 'backward NCHW float32 8x3x7x7'"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="draws the random shapes")
+    parser = cells.parser(__doc__)
     parser.add_argument("--min-kib", type=float, default=0)
     parser.add_argument("--max-kib", type=float, default=float("inf"))
     parser.add_argument("--chart", type=Path, default=Path("build/kernels.png"))

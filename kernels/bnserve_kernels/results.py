@@ -35,22 +35,25 @@ class Moments:
         return self.variance + self.mean * self.mean
 
     def __add__(self, other: "Moments") -> "Moments":
-        if self.mean.shape != other.mean.shape:
-            raise invalid("moments", f"shape {self.mean.shape}", f"shape {other.mean.shape}")
+        if not isinstance(other, Moments):
+            return NotImplemented
+        shape, others = np.shape(self.mean), np.shape(other.mean)
+        if shape != others:
+            raise invalid("moments", f"shape {shape}", f"shape {others}")
         count = self.count + other.count
-        # Stepping from the larger group keeps the digits of its mean, and ignores an empty one.
-        swap = np.asarray(other.count > self.count)
-        means, variances = (self.mean, other.mean), (self.variance, other.variance)
         share = np.minimum(self.count, other.count) / np.maximum(count, 1.0)
+        # Stepping from the larger group keeps the digits of its mean.
+        pair = np.array([(self.mean, self.variance), (other.mean, other.variance)], np.float64)
+        larger, smaller = np.where(other.count > self.count, pair[::-1], pair)
         with np.errstate(all="ignore"):
-            mean, variance = formulas.merge(
-                np.where(swap, *means[::-1]),
-                np.where(swap, *variances[::-1]),
-                np.where(swap, *means),
-                np.where(swap, *variances),
-                share,
-            )
-        return Moments(simplest(count), np.asarray(mean), np.asarray(variance))
+            merged = formulas.merge(larger[0], larger[1], smaller[0], smaller[1], share)
+        # An empty group counts for nothing, even if its mean is given as NaN.
+        both = np.where(share > 0, merged, larger)
+        return Moments(simplest(count), both[0, ...], both[1, ...])
+
+    def __radd__(self, start: int) -> "Moments":
+        """So that `sum` works."""
+        return self if start == 0 else NotImplemented
 
 
 @dataclass(slots=True, eq=False)

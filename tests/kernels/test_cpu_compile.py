@@ -55,7 +55,8 @@ def test_the_cache_follows_the_formulas_and_is_not_needed(tmp_path):
         formulas.read_text().replace("1.0 / math.sqrt(variance +", "2.0 / math.sqrt(variance +")
     )
     shutil.copytree(cache_folder(), tmp_path / "cache" / "bnserve" / cache_folder().name)
-    edited = start("-c", REPORT, PYTHONPATH=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    edited = start("-c", REPORT, PYTHONPATH=path, NUMBA_CACHE_DIR=tmp_path / "cache")
     # No folder can be made under a file, not even by root.
     homeless = start("-c", REPORT, NUMBA_CACHE_DIR=formulas / "cache")
     assert report(edited) == ["True", "False", "2.0"]

@@ -112,3 +112,10 @@ def test_an_assigned_vector_is_a_copy():
 def test_a_bad_setting_is_named(choices, message):
     with pytest.raises(InvalidArgument, match=f"^{message}"):
         layer(**choices)
+
+
+def test_an_empty_group_counts_for_nothing_whatever_its_mean():
+    empty = Moments(0, np.full(1, np.nan), np.full(1, np.nan))
+    one, three = (Moments(1, np.full(1, value), np.zeros(1)) for value in (1.0, 3.0))
+    for total in (sum([empty, one, three]), one + empty + three):
+        assert (total.count, total.mean, total.variance) == (2, [2], [1])

@@ -7,7 +7,6 @@ A `primitive` emits LLVM instructions.
 
 import contextlib
 import functools
-import hashlib
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -16,14 +15,13 @@ from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_origin, get_typ
 
 import llvmlite.binding
 import numba
-import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import caching, cgutils, registry
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, overload
 
-from bnserve_kernels import formulas
+from bnserve_kernels import cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Type: TypeAlias = Any
@@ -160,12 +158,8 @@ _DISPATCHERS: list[Any] = []
 
 @functools.cache
 def cache_folder() -> Path:
-    """One folder for each version of the sources and each CPU, so that nothing in it goes stale."""
-    build = hashlib.sha256(repr((sys.version, numba.__version__, CPU_NAME, CPU_FEATURES)).encode())
-    for source in [Path(formulas.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
-        build.update(source.read_bytes())
-    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
-    return Path(root, "bnserve", build.hexdigest()[:20])
+    toolchain = sys.version, numba.__version__, CPU_NAME, CPU_FEATURES
+    return cache.folder_for(Path(__file__).parent, *toolchain)
 
 
 class _Locator(caching.UserWideCacheLocator):  # type: ignore[misc]

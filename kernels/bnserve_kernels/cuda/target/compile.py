@@ -9,12 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
-import platformdirs
 from cuda.bindings import nvjitlink
 
-from bnserve_kernels import formulas
+from bnserve_kernels import cache
 from bnserve_kernels.cuda.arguments import Entry, codes
 from bnserve_kernels.cuda.target.toolchain import cuda, typeof
 
@@ -25,9 +23,8 @@ SYMBOL = "bnserve"
 
 def ptx(entry: Entry, capability: Capability) -> str:
     signature, bounds = tuple(map(_numba_type, entry.groups)), (entry.threads, entry.blocks)
-    source: str = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)[
-        0
-    ]
+    source: str
+    source, _ = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", source)
     return source.replace(mangled, SYMBOL)
 
@@ -51,13 +48,8 @@ class Cache:
 
     def __init__(self, capability: Capability) -> None:
         self._capability = capability
-        build = hashlib.sha256(
-            repr((capability, metadata.version("numba-cuda"), nvjitlink.version())).encode()
-        )
-        for source in [Path(formulas.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]:
-            build.update(source.read_bytes())
-        root = numba.config.CACHE_DIR or platformdirs.user_cache_dir()
-        self._folder = Path(root, "bnserve", build.hexdigest()[:20])
+        toolchain = capability, metadata.version("numba-cuda"), nvjitlink.version()
+        self._folder = cache.folder_for(Path(__file__).parents[1], *toolchain)
 
     def cubin(self, entry: Entry) -> bytes:
         path = self._folder / f"{entry.name}.cubin"
