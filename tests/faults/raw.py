@@ -115,8 +115,10 @@ class RawStream:
         return self.rpc.code(), self.rpc.details()
 
     def hang_up(self):
-        """Send no more."""
+        """Send no more, on the pipe either: a garbled frame may have moved the server to it."""
         self._frames.put(None)
+        if self.ends:
+            self.ends.outgoing.close()
 
     def _move_to_pipes(self):
         self.shared_memory()

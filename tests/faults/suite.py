@@ -12,7 +12,7 @@ from pathlib import Path
 import bnserve
 from tests.faults.history import CHANNELS, History, Read, fields_of
 from tests.faults.proxy import Proxy
-from tests.faults.workers import LAYERS, MODEL, Worker
+from tests.faults.workers import LAYERS, MODEL, STEPS, Worker
 from tests.servers import wait_until
 
 FAULTS = ("kill", "cut", "drop", "fill")
@@ -21,7 +21,7 @@ _LEAST_LOG_BYTES = 4_000_000
 """SQLite's log gets at least this long before it starts again from the top."""
 
 
-def run(servers, rounds, *, faults=FAULTS, workers=4, seed=0):
+def run(servers, rounds, *, faults=FAULTS, steps=STEPS, workers=4, seed=0):
     """Each of `faults`, `rounds` times, against started `servers` that share one empty store.
 
     Returns the history, for `history.violations`, and a tally of what really happened.
@@ -35,7 +35,7 @@ def run(servers, rounds, *, faults=FAULTS, workers=4, seed=0):
             connect = functools.partial(bnserve.connect, proxy.address, shared_memory=index % 2)
             team.append(Worker(f"w{index}", [seed, index], connect, history, servers[0].folder))
         for worker in team:
-            thread = threading.Thread(target=worker.work, args=(stop,), daemon=True)
+            thread = threading.Thread(target=worker.work, args=(steps, stop), daemon=True)
             thread.start()
             stack.callback(thread.join)
         stack.callback(stop.set)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults import suite
 from tests.faults.history import Batch, violations
+from tests.faults.workers import Worker
 from tests.servers import ServerProcess
 
 ROUNDS = 5
@@ -45,7 +46,7 @@ def test_the_checker_catches_a_server_that_forgets_request_ids(start_server):
     )
     store.close()
 
-    history, _ = suite.run([server.start()], 12, faults=["drop"])
+    history, _ = suite.run([server.start()], 5, faults=["drop"], steps=[Worker.train])
 
     assert "twice" in kinds(history)
 

@@ -28,16 +28,16 @@ class Worker:
         self._sessions = {name: self._client.session(MODEL, name) for name in LAYERS}
         self._partners = {name: self._partner.session(MODEL, name) for name in LAYERS}
 
-    def work(self, stop):
-        """Every step, in one random order after another, until `stop` is set."""
+    def work(self, steps, stop):
+        """All of `steps`, in one random order after another, until `stop` is set."""
         with self._client, self._partner:
             while not stop.is_set():
-                for index in self._random.permutation(len(STEPS)):
+                for index in self._random.permutation(len(steps)):
                     bn = self._sessions[self._random.choice(LAYERS)]
                     try:
-                        STEPS[index](self, bn, next(self._ids))
+                        steps[index](self, bn, next(self._ids))
                     except Exception as error:
-                        self._history.errors.append(f"{STEPS[index].__name__}: {error!r}")
+                        self._history.errors.append(f"{steps[index].__name__}: {error!r}")
                         return
                     self.steps += 1
 
