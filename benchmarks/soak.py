@@ -51,7 +51,7 @@ def malformed(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
 
 
 def memory(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    """The default budget is half of what the process may use, so twice it must be enough."""
+    """The default budget is half of what an idle server leaves, so twice it must be enough."""
     for name, nbytes in (("stream", 64 * MiB), ("shared_memory", 64 * MiB), ("unary", 16 * MiB)):
         clients = _scaled(10 * BUDGET // nbytes, scale)
         with ServerProcess(folder / name, memory_budget=BUDGET) as server:

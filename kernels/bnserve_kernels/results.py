@@ -18,7 +18,7 @@ def simplest(count: Count) -> Count:
     """An int wherever the channels agree."""
     if isinstance(count, int):
         return count
-    first = int(count.flat[0]) if count.size else 0
+    first = int(count.item(0)) if count.size else 0
     return first if (count == first).all() else count
 
 

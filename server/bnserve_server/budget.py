@@ -15,6 +15,13 @@ from bnserve_protos.wire.buffers import BufferPool
 from bnserve_protos.wire.frames import CHUNK_BYTES
 
 _SMALL_BYTES = 1 << 20
+_IDLE_BYTES = 384 << 20
+"""For the process itself, which takes about 260 MiB once it has compiled the kernels."""
+
+
+def default_total(memory: int) -> int:
+    """Half of what an idle server leaves of `memory`. gRPC's own buffers need the other half."""
+    return max((memory - _IDLE_BYTES) // 2, 32 << 20)
 
 
 class Budget:

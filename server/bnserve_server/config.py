@@ -49,7 +49,7 @@ class Config:
     memory_budget: int | None = _limit(
         None,
         "Memory for calls, kept inputs, cached state and shared memory. By default, half of what "
-        "the process may use.",
+        "the process may use beyond its own 384 MiB.",
         size=True,
         least=MiB,
     )

@@ -5,7 +5,7 @@ import contextlib
 
 from bnserve_kernels import machine
 from bnserve_kernels.errors import Error
-from bnserve_server.budget import Budget
+from bnserve_server.budget import Budget, default_total
 from bnserve_server.compute import Compute
 from bnserve_server.config import Config
 from bnserve_server.drift import Drift
@@ -25,7 +25,7 @@ class Core:
     def __init__(self, config: Config, database: Database, reader: Database | None = None) -> None:
         self.config = config
         self.metrics = metrics = Metrics(config)
-        self.budget = budget = Budget(config.memory_budget or machine.memory_limit() // 2)
+        self.budget = budget = Budget(config.memory_budget or default_total(machine.memory_limit()))
         self.kept = Kept(budget, metrics, config.retention_seconds)
         self.compute = Compute(self.kept, metrics)
         self.store = Committer(database, config, metrics, reader)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import bnserve
+from bnserve_kernels import machine
 from bnserve_protos import v1 as pb
+from bnserve_server.budget import default_total
 from tests.conftest import TRANSPORTS
 from tests.faults import crowds, raw
 from tests.faults.raw import MiB
@@ -188,3 +190,9 @@ def test_the_kept_input_of_a_unary_call_expires(impatient):
         assert result.saved.kept
         wait_until(lambda: impatient.metric("bnserve_kept_inputs") == 0)
         assert client.backward(result, [[0.0], [1.0]]).dscale == [1]
+
+
+@pytest.mark.parametrize("memory", [512 * MiB, 1024 * MiB, 24 << 30])
+def test_twice_the_default_budget_fits_beside_an_idle_server(server, memory):
+    assert server.metric("bnserve_memory_budget_bytes") == default_total(machine.memory_limit())
+    assert 0.1 * memory < default_total(memory) < (memory - 300 * MiB) / 2

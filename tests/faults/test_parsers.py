@@ -42,8 +42,8 @@ def test_frames_are_read_as_protobuf_reads_them(chance):
             outcomes.add("refused")
         else:
             frame, chunk = frames.unpack(pb.StreamRequest, data)
-            # An empty chunk after another cannot be told from none, and no stub writes one.
-            frame.chunk = b"" if b"\x0a\x00" in data and not expected.chunk else bytes(chunk)
+            assert chunk == expected.chunk, data
+            frame.chunk = expected.chunk = b""
             assert frame == expected, data
             outcomes.add("read")
     assert outcomes == {"read", "refused"}

@@ -52,18 +52,23 @@ class StreamRequest(_message.Message):
     def __init__(
         self,
         *,
-        chunk: _builtins.bytes = ...,
+        chunk: _builtins.bytes | None = ...,
         calls: _abc.Iterable[Global___Call] | None = ...,
         release: _abc.Iterable[_builtins.bytes] | None = ...,
         shared_bytes: _builtins.int | None = ...,
         use_pipes: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes", "shared_bytes", b"shared_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "chunk", b"chunk", "shared_bytes", b"shared_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_pipes", b"use_pipes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_pipes", b"use_pipes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
+    _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
     _WhichOneofReturnType__shared_bytes: _TypeAlias = _typing.Literal["shared_bytes"]  # noqa: Y015
     _WhichOneofArgType__shared_bytes: _TypeAlias = _typing.Literal["_shared_bytes", b"_shared_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chunk) -> _WhichOneofReturnType__chunk | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shared_bytes) -> _WhichOneofReturnType__shared_bytes | None: ...
 
 Global___StreamRequest: _TypeAlias = StreamRequest  # noqa: Y015
@@ -91,16 +96,18 @@ class StreamResponse(_message.Message):
     def __init__(
         self,
         *,
-        chunk: _builtins.bytes = ...,
+        chunk: _builtins.bytes | None = ...,
         replies: _abc.Iterable[Global___Reply] | None = ...,
         chunk_id: _builtins.int = ...,
         attachment_size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "chunk", b"chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_size", b"attachment_size", "chunk", b"chunk", "chunk_id", b"chunk_id", "replies", b"replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "attachment_size", b"attachment_size", "chunk", b"chunk", "chunk_id", b"chunk_id", "replies", b"replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
+    _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chunk) -> _WhichOneofReturnType__chunk | None: ...
 
 Global___StreamResponse: _TypeAlias = StreamResponse  # noqa: Y015
 

@@ -40,7 +40,9 @@ def unpack(kind: type[Frame], data: bytes) -> tuple[Frame, memoryview]:
     start, end = _leading_chunk(data)
     frame = parse(kind, data[end:])
     # Of two chunks in one frame, protobuf keeps the later.
-    return frame, memoryview(frame.chunk) if frame.chunk else memoryview(data)[start:end]
+    return frame, memoryview(frame.chunk) if frame.HasField("chunk") else memoryview(data)[
+        start:end
+    ]
 
 
 def parse(kind: type[AnyMessage], data: bytes) -> AnyMessage:
