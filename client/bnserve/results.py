@@ -41,6 +41,17 @@ class Inference(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
+class Kept:
+    """The server's copy of an input, which is released once this is dropped."""
+
+    handle: bytes
+    released: deque[bytes]
+
+    def __del__(self) -> None:
+        self.released.append(self.handle)
+
+
+@dataclass(slots=True, eq=False)
 class Saved:
     """All that Backward needs of its Forward, out of the caller's reach."""
 
@@ -51,12 +62,7 @@ class Saved:
     mask: Array | None
     sync: Sync | None
     x: Array | None
-    kept: bytes = b""
-    released: deque[bytes] | None = None
-
-    def __del__(self) -> None:
-        if self.kept and self.released is not None:
-            self.released.append(self.kept)
+    kept: Kept | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from bnserve_kernels import checks
-from bnserve_kernels.arrays import Shape
+from bnserve_kernels.arrays import Array, Shape
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import invalid
-from bnserve_kernels.layout import Layout
+from bnserve_kernels.layout import Layout, layout_of
 
 Averaging: TypeAlias = Literal["exponential", "cumulative", "pooled"]
 Convention: TypeAlias = Literal["onnx", "caffe2", "torch", "keras", "flax", "singa", "running"]
@@ -48,6 +48,13 @@ class Settings:
 
     def axes_for(self, rank: int) -> tuple[int, ...]:
         return tuple(range(1, rank)) if self.axes is None else self.axes
+
+    def layout_for(self, x: Array, axes: Axes | None = None) -> Layout:
+        """The layout of a batch for this layer, checked."""
+        kept = self.axes_for(x.ndim) if axes is None else checks.integers("axes", axes)
+        layout = layout_of(x.shape, x.strides, x.dtype, kept)
+        self.require_channels(layout)
+        return layout
 
     def require_channels(self, layout: Layout) -> None:
         """A tensor's kept axes must have the layer's channels, which may be listed flat."""

@@ -12,6 +12,8 @@ Error
 └── PermissionDenied     the token is read-only
 """
 
+from typing import Self
+
 
 class Error(Exception):
     """The root of the tree. `reason` is a stable name for the cause, for programs to test."""
@@ -22,6 +24,10 @@ class Error(Exception):
         super().__init__(message)
         if reason:
             self.reason = reason
+
+    def copy(self) -> Self:
+        """The same error with no traceback, which would hold on to its frames' tensors."""
+        return type(self)(str(self), self.reason)
 
 
 class InvalidArgument(Error, ValueError):

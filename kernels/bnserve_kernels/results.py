@@ -1,13 +1,13 @@
 """What the operations return, in process and from a server alike."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bnserve_kernels import formulas
-from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import invalid
 
 Count: TypeAlias = int | NDArray[np.int64]
@@ -95,3 +95,16 @@ class Gradients:
     dbias: Vector
     dmean: Vector | None = None
     dvariance: Vector | None = None
+
+
+Reduced = TypeVar("Reduced", Moments, GradientSums)
+
+
+def reshaped(reduced: Reduced, shape: Shape) -> Reduced:
+    """In host memory and in `shape`: a session may list flat what a batch has on several axes."""
+    count, first, second = (getattr(reduced, name) for name in reduced.__slots__)
+    if isinstance(first, np.ndarray) and first.shape == shape:
+        return reduced
+    if not isinstance(count, int):
+        count = simplest(np.asarray(count).reshape(shape))
+    return type(reduced)(count, np.asarray(first).reshape(shape), np.asarray(second).reshape(shape))

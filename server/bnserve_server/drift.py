@@ -38,7 +38,7 @@ _CHANCE = 3.0
 
 
 @dataclass(slots=True)
-class _Pool:
+class _Sampled:
     """One session's sampled batches."""
 
     labels: Labels
@@ -65,7 +65,7 @@ class _Pool:
 class Drift:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._pools: OrderedDict[str, _Pool] = OrderedDict()
+        self._pools: OrderedDict[str, _Sampled] = OrderedDict()
         self._next = 0.0
         metrics.drift.read = self._scores
 
@@ -87,7 +87,7 @@ class Drift:
         self._forget(began)
         if session.state.mean.size and np.any(batch.count):
             moments = _standardized(batch, session)
-            pool = self._pools.get(session.id) or _Pool(
+            pool = self._pools.get(session.id) or _Sampled(
                 self._metrics.labels_of(session), np.zeros_like(moments)
             )
             pool.add(moments)

@@ -26,20 +26,26 @@ def serve(
 
     `options` are the other flags of `bnserve serve`, with underscores.
     """
+    from bnserve_kernels.errors import FailedPrecondition
     from bnserve_server.server import running
 
+    loop, pid = _loop()
+    if pid != os.getpid():
+        raise FailedPrecondition(
+            "a server cannot start in the fork of a process that has had one", "FORKED"
+        )
     location = None if store is None else os.fspath(store)
     server = running(Config(store=location, listen=listen, metrics=metrics or "off", **options))
-    started = asyncio.run_coroutine_threadsafe(server.__aenter__(), _loop()).result()
+    started = asyncio.run_coroutine_threadsafe(server.__aenter__(), loop).result()
     try:
         yield started
     finally:
-        asyncio.run_coroutine_threadsafe(server.__aexit__(None, None, None), _loop()).result()
+        asyncio.run_coroutine_threadsafe(server.__aexit__(None, None, None), loop).result()
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _loop() -> tuple[asyncio.AbstractEventLoop, int]:
     """One for all embedded servers: grpc.aio has one poller, and every loop would race for it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="bnserve-server", daemon=True).start()
-    return loop
+    return loop, os.getpid()

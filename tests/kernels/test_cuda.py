@@ -75,7 +75,7 @@ def test_every_kernel_compiles_to_wide_loads_with_no_arrays_in_memory(capability
 def test_the_cache_serves_machine_code_and_replaces_a_damaged_file(
     no_gpu_needed, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     kernel = entry(variants(H100)[0], THREADS)
     cubin = compiler.Cache((8, 0)).cubin(kernel)
     assert cubin.startswith(b"\x7fELF")
@@ -95,7 +95,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_compilation(
 
 @pytest.mark.parametrize(
     ("missing", "message"),
-    [("", "no usable NVIDIA GPU"), ("numba.cuda", "CUDA needs numba-cuda: pip install")],
+    [("", "no usable NVIDIA GPU"), ("numba.cuda", "a GPU needs the `cuda` extra")],
     ids=["a GPU", "numba-cuda"],
 )
 def test_opening_says_what_is_missing(missing, message):

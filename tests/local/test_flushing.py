@@ -198,3 +198,19 @@ def test_sixteen_actors_end_with_the_exact_moments_of_all_their_frames(server, c
     assert state.count == count
     np.testing.assert_allclose(state.mean, total / count, rtol=1e-13)
     np.testing.assert_allclose(state.variance, (count * squares - total**2) / count**2, rtol=1e-13)
+
+
+def test_a_copy_outlives_an_outage_longer_than_its_retries(start_server, caplog):
+    server = start_server(retention_seconds=0.2)
+    with server.connect(timeout=0.3) as client:
+        bn = client.session("m", channels=1, convention="running")
+        with bn.local(flush_every=math.inf) as near:
+            server.kill()
+            near.observe([1.0])
+            with pytest.raises(bnserve.Unavailable):
+                near.flush()
+            near.observe([5.0])
+            server.start()
+            client.connection.timeout = 30
+        assert (bn.state().count, bn.state().mean) == (1, 5)
+    assert "gave up a flush of 1 batches" in caplog.text

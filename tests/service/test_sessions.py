@@ -178,3 +178,11 @@ def test_an_embedded_server_on_a_unix_socket_keeps_its_state(tmp_path_factory):
             bn.observe(X)
         with bnserve_server.serve(**options):
             assert bn.state().mean == pytest.approx([1.0])
+
+
+def test_a_wholly_masked_first_batch_is_an_empty_one(client, model):
+    bn = client.session(model, channels=1, convention="running")
+    with bn.local() as near:
+        for session in (bn, near):
+            result = session.forward(X, update=True, mask=np.zeros((2, 1), bool))
+            assert (result.y.tolist(), result.updated) == ([[0], [0]], False)

@@ -105,6 +105,13 @@ def test_a_bad_batch_raises_in_its_place_and_the_client_goes_on(any_client, mode
     assert bn.forward(np.ones((1, 3))).y.shape == (1, 3)
 
 
+def test_nothing_counts_after_a_misshapen_batch(client, model):
+    bn = client.session(model, channels=3)
+    with pytest.raises(bnserve.InvalidArgument, match=r"\(5,\)"):
+        list(bn.stream([*batches(3), np.ones((4, 5)), *batches(200)], training=True))
+    assert bn.state().batches == 3
+
+
 def test_a_stream_with_a_request_id_can_be_replayed_whole(client, model):
     bn = client.session(model, channels=3)
     for _ in range(2):
@@ -126,6 +133,7 @@ def test_dropped_results_free_the_servers_copies(start_server):
         more = server.metric("bnserve_transferred_bytes_total", direction="received") - sent
         assert more == pytest.approx(results[0].y.nbytes, abs=1000)
         del results
+        next(bn.stream(batches(300), training=True))
         wait_until(lambda: server.metric("bnserve_kept_inputs") == 0)
 
 

@@ -34,7 +34,7 @@ def backward(
     used, sync = saved.statistics, sync or (saved.sync if saved.training else None)
     if sync and not isinstance(self, SessionHandle):
         raise invalid("result", "the backward of its own session, as it was synced", "the client's")
-    dy, kept = as_array("dy", dy), saved.kept
+    dy, kept = as_array("dy", dy), saved.kept.handle if saved.kept else b""
     while True:
         call = Call()
         request = call.message.backward

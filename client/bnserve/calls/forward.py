@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, Unpack
 
 from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
-from bnserve.results import Inference, Result, Saved, Statistics, warn_of
+from bnserve.results import Inference, Kept, Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
 from bnserve.transport.connection import Connection
@@ -106,6 +106,9 @@ def streamed_forward(
     """Batch `index` of a stream, whose source may reuse its buffer as soon as this is under way."""
     options = batch_options(index, options)
     x, keep = as_array("x", x), options.get("keep")
+    if options.get("training") or options.get("update"):
+        # The server would refuse a misshapen batch too, but only once later ones were on their way.
+        self.settings.layout_for(x, options.get("axes"))
     is_kept = keep != "server" and (options.get("training") if keep is None else keep)
     if x.nbytes > INLINE_BYTES and not is_kept:
         x = self.connection.snapshot(x)
@@ -186,6 +189,7 @@ def _result(
     is_new = response.HasField("statistics")
     used = known if known and not is_new else _statistics(answer, response.statistics)
     scale = used.scale if scale is None else scale
+    kept = Kept(handle, connection.released) if (handle := response.kept) else None
     update = response.update
     return Result(
         answer.output(response.y, spec.result, out),
@@ -195,7 +199,7 @@ def _result(
         used.count,
         update.version,
         update.updated,
-        Saved(used, spec, training, scale, mask, sync, x, response.kept, connection.released),
+        Saved(used, spec, training, scale, mask, sync, x, kept),
     )
 
 

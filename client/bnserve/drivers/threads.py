@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -90,14 +91,16 @@ def pipeline(connection: Connection, plans: Iterator[Plan[T]]) -> Iterator[T]:
         left_early = True
         raise
     finally:
-        with stop:
-            is_stopped = True
-        freed.put(2 * WINDOW)
-        with contextlib.suppress(queue.Empty):
-            while isinstance(entry := started.get_nowait(), tuple):
-                # After a `break`, let what is under way land, so that the state then holds still.
-                left_early = left_early and entry[1].wait()
-                connection.abandon(entry[1].call)
+        # At exit the client is closed, and the feeder may be frozen with the lock in its hand.
+        if not sys.is_finalizing():
+            with stop:
+                is_stopped = True
+            freed.put(2 * WINDOW)
+            with contextlib.suppress(queue.Empty):
+                while isinstance(entry := started.get_nowait(), tuple):
+                    # After a `break`, let what is under way land, so that the state holds still.
+                    left_early = left_early and entry[1].wait()
+                    connection.abandon(entry[1].call)
 
 
 class _Sent:

@@ -57,7 +57,7 @@ class LocalHandle:
 
     def require_open(self) -> None:
         if error := self.refusal:
-            raise type(error)(str(error), error.reason)
+            raise error.copy()
 
     def accept(self, record: Record) -> None:
         """Follow the server to `record`, unless the copy is past it already."""
@@ -117,7 +117,11 @@ class LocalHandle:
         except Exception as error:
             if not may_pass(error):
                 self._settle(parcel, self.record)
-            raise
+            if not (isinstance(error, Error) and error.reason == "RETRY_EXPIRED"):
+                raise
+            # Sent again, it might count twice. The batches buffered since then are still good.
+            _logger.warning("%r gave up a flush of %d batches: %s", self, parcel.batches, error)
+            return
         self._settle(parcel, values.take_record(answer, answer.reply.observe.session))
 
     def _settle(self, parcel: Parcel, record: Record) -> None:

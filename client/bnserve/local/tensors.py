@@ -15,18 +15,15 @@ from bnserve.results import Result, Saved, Statistics, Update, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks
-from bnserve_kernels.arrays import Array, Shape, TensorLike, as_array
+from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import invalid
-from bnserve_kernels.layout import Layout, layout_of
-from bnserve_kernels.results import Gradients, GradientSums, Moments
+from bnserve_kernels.results import Gradients, Moments, reshaped
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import spec_of
 
-Reduced = TypeVar("Reduced", Moments, GradientSums)
 Method = TypeVar("Method", bound=Callable[..., Result])
 
 _ONLY_UPDATE = {"update": True}
@@ -67,7 +64,7 @@ def forward(
     if sync is not None and not (training or updates):
         raise invalid("sync", "training or update with it", "inference")
     # Nothing may be refused once the batch has been counted.
-    layout, spec = _layout(settings, x, axes), spec_of(x)
+    layout, spec = settings.layout_for(x, axes), spec_of(x)
     shape = layout.channel_shape
     scale = None if scale is None else checks.vector("scale", scale, shape).copy()
     bias = None if bias is None else checks.vector("bias", bias, shape)
@@ -105,10 +102,10 @@ def forward(
         shard = kernels.moments(x, axes=layout.axes, mask=mask)
         counted = yield from _count(self, shard, sync, request_id, update=bool(updates))
         batch, state, version, updated = counted
-        if not training and x.size:
+        if not training and np.any(batch.count):
             values.require_primed(self.record, state)
         done = normalize(batch if training else state)
-        done.count = _shaped(batch, shape).count if training else 0
+        done.count = reshaped(batch, shape).count if training else 0
     else:
         if not state.primed:
             yield from self.refreshing()
@@ -178,7 +175,7 @@ def backward(
         raise invalid("sync", "the result of a training Forward with it", "one of inference")
     own, channels = kernels.gradient_sums(*tensors, **formula), self.settings.channels
     call = _merging(self, sync)
-    values.put_sums(call, call.message.merge.sums, _shaped(own, channels))
+    values.put_sums(call, call.message.merge.sums, reshaped(own, channels))
     answer = yield call
     total = values.take_sums(answer, answer.reply.merge.sums, channels)
     dx = kernels.backward(*tensors, scale=saved.scale, sums=total, out=out, **formula).dx
@@ -199,7 +196,7 @@ def observe(
     settings = self.pool.settings
     if not isinstance(x, Moments):
         x = as_array("x", x)
-        batch = kernels.moments(x, axes=_layout(settings, x, axes).axes, mask=mask)
+        batch = kernels.moments(x, axes=settings.layout_for(x, axes).axes, mask=mask)
     elif axes is not None or mask is not None:
         raise invalid("axes and mask", "neither with Moments", "one")
     else:
@@ -222,7 +219,7 @@ def _count(
 ) -> Plan[_Counted]:
     """Put `batch` in the buffer if it can wait there, and otherwise send it."""
     channels = near.settings.channels
-    batch, update = _shaped(batch, channels), update and not near.pinned
+    batch, update = reshaped(batch, channels), update and not near.pinned
     if not update:
         if sync is not None:
             call = _merging(near, sync)
@@ -253,19 +250,3 @@ def _merging(near: LocalHandle, sync: Sync) -> Call:
     near.session.refer(call.message.merge.session)
     sync.put(call, call.message.merge.sync, near.connection.timeout)
     return call
-
-
-def _layout(settings: Settings, x: Array, axes: Axes | None) -> Layout:
-    kept = settings.axes_for(x.ndim) if axes is None else checks.integers("axes", axes)
-    layout = layout_of(x.shape, x.strides, x.dtype, kept)
-    settings.require_channels(layout)
-    return layout
-
-
-def _shaped(reduced: Reduced, shape: Shape) -> Reduced:
-    """A session may hold in flat vectors what a batch has on several axes."""
-    count, *vectors = (getattr(reduced, name) for name in reduced.__slots__)
-    if vectors[0].shape == shape:
-        return reduced
-    count = count if isinstance(count, int) else count.reshape(shape)
-    return type(reduced)(count, *(vector.reshape(shape) for vector in vectors))

@@ -84,14 +84,22 @@ class Connection:
         self._pump(link, lambda: id in awaited and time.monotonic() < deadline)
 
     def abandon(self, call: Call) -> None:
+        """Nobody will take the outcome of `call`, nor therefore release the input that it kept."""
         with self._lock:
             self._awaited.pop(call.id, None)
+        outcome = getattr(call, "outcome", None)
+        if isinstance(outcome, Answer) and (kept := outcome.reply.forward.kept):
+            self.released.append(kept)
 
     def time_out(self, call: Call) -> Error:
         """Give up on `call`, and return the error to raise."""
         self.abandon(call)
         address, waited = self.endpoint.address, f"{self.timeout + call.patience:g} s"
-        if self._is_open:
+        with self._lock:
+            was_open = self._is_open
+            if self._link and not self._awaited:
+                self._link.cancel()  # It may be dead without knowing it.
+        if was_open:
             return DeadlineExceeded(f"the server at {address} took over {waited}")
         return Unavailable(f"no bnserve server at {address} for {waited}: {self._backoff.trouble}")
 
@@ -185,7 +193,7 @@ class Connection:
             link.pump(busy, self._settle)
             ending = None
         except Error as error:
-            ending = type(error)(str(error), error.reason)
+            ending = error.copy()
         finally:
             with self._lock:
                 if ending:
@@ -225,4 +233,4 @@ class Connection:
 
     def _fail_all(self, error: Error) -> None:
         for id in list(self._awaited):
-            self._settle(id, type(error)(str(error), error.reason))
+            self._settle(id, error.copy())

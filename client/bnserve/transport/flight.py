@@ -8,7 +8,7 @@ from bnserve_kernels import layout
 from bnserve_kernels.arrays import Array
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.buffers import BufferPool
-from bnserve_protos.wire.tensors import Spec
+from bnserve_protos.wire.tensors import INLINE_BYTES, Spec
 
 
 class Flight:
@@ -27,7 +27,12 @@ class Flight:
         places, chunked = pb.Call(), []
         for index, (array, spec) in enumerate(self.call.inputs):
             place = places.attachments.add(size=spec.nbytes)
-            if arena and (offset := self._share(arena, index, array, spec)) is not None:
+            is_large = spec.nbytes > INLINE_BYTES
+            if (
+                arena
+                and is_large
+                and (offset := self._share(arena, index, array, spec)) is not None
+            ):
                 place.shared_offset = offset
             else:
                 chunked.append(spec.raw(array))

@@ -5,6 +5,9 @@ times the CPU of the completion queue underneath. So this module, and no other, 
 itself, as grpcio's blocking unary calls do.
 """
 
+import gc
+import operator
+import threading
 from typing import Any, cast
 
 import grpc
@@ -17,6 +20,16 @@ from bnserve_protos.wire.channel import STREAM_METHOD
 
 _OPENED, _ENDED, _SENT, _RECEIVED, _WOKEN = range(5)
 _CANCELLED, _OK = grpc.StatusCode.CANCELLED.value[0], grpc.StatusCode.OK.value[0]
+
+
+class _Unbroken(threading.Condition):
+    """Entered and left with no Python frame, in which a signal's handler could raise.
+
+    With the usual kind, Ctrl-C can make grpcio lose an event or keep its channel's lock for ever.
+    """
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
 
 class GrpcStream:
@@ -32,6 +45,10 @@ class GrpcStream:
         batches = [(opening, _OPENED), ((cygrpc.ReceiveStatusOnClientOperation(0),), _ENDED)]
         self._channel = endpoint.channel()
         core = cast(Any, self._channel)._channel
+        # Cython hides the channel's fields from all but the garbage collector.
+        for field in gc.get_referents(*gc.get_referents(core)):
+            if type(field) is threading.Condition:
+                field.__class__ = _Unbroken
         method = STREAM_METHOD.encode()
         self._call = core.segregated_call(0, method, None, None, None, None, batches)
 

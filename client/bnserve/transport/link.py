@@ -95,6 +95,8 @@ class Link:
                 settle(id, Answer(reply, flight.attachments() if flight else ()))
             elif id == OPENING:
                 self._open(reply.open)
+            elif kept := reply.forward.kept:
+                self._released.append(kept)
 
     def _open(self, offer: pb.OpenResponse) -> None:
         while not self._stream.can_post:

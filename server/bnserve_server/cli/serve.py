@@ -37,7 +37,9 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
     # A stream on this host takes five descriptors, and the usual soft limit is 1024.
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most)
+        )
     with errors_as_messages():
         asyncio.run(run())
 

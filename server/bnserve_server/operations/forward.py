@@ -9,7 +9,7 @@ import numpy as np
 import bnserve_kernels as kernels
 from bnserve_kernels.arrays import Vector
 from bnserve_kernels.errors import ResourceExhausted, invalid
-from bnserve_kernels.results import Count, Moments, Normalized
+from bnserve_kernels.results import Count, Moments, Normalized, reshaped
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -94,7 +94,9 @@ class _Forward:
         await x.settle()
         if request.training and not synced and not self.call.writes_over(request.x):
             early = await self._normalize(None, None, session.state)
-            batch = x.as_in(session, Moments(early.count, early.mean, early.variance))
+            batch = reshaped(
+                Moments(early.count, early.mean, early.variance), session.settings.channels
+            )
         else:
             self.options(None, None, None)  # Nothing may be refused once the write is queued.
             batch = await x.reduce(kernels.moments, session)
@@ -115,7 +117,7 @@ class _Forward:
         outcome = await pending()
         batch, state = outcome.batch, outcome.state
         if not self.request.training:
-            if self.input.spec.size:
+            if np.any(batch.count):
                 values.require_primed(session, state)
             result = await self._normalize_surely(state.mean, state.variance, state)
         elif result is None or not _same_affine(session.state, state):

@@ -1,6 +1,5 @@
 """A call's x and mask: checked from their headers, and then handed to kernels."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.layout import empty, layout_of
-from bnserve_kernels.results import GradientSums, Moments, Normalized, simplest
+from bnserve_kernels.results import Normalized, Reduced, reshaped
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors
 from bnserve_protos.wire.tensors import Spec
@@ -24,7 +23,6 @@ from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
 
 T = TypeVar("T")
-Sums = TypeVar("Sums", Moments, GradientSums)
 Request = (
     pb.ForwardRequest
     | pb.BackwardRequest
@@ -147,19 +145,15 @@ class Input:
         return await self._core.compute.run(self.device, rows.nbytes, kernel)
 
     async def reduce(
-        self, kernel: Callable[..., Sums], session: Record | None, *arguments: Array, **options: Any
-    ) -> Sums:
-        return self.as_in(session, await self.run(kernel, *arguments, **options))
-
-    def as_in(self, session: Record | None, sums: Sums) -> Sums:
-        """`sums` in host memory, and in the shape of the session's vectors."""
+        self,
+        kernel: Callable[..., Reduced],
+        session: Record | None,
+        *arguments: Array,
+        **options: Any,
+    ) -> Reduced:
+        """Run a kernel that sums, and give its result in the shape of the session's vectors."""
         channels = session.settings.channels if session else self.layout.channel_shape
-        if self._core.compute.cuda_from == math.inf and channels == self.layout.channel_shape:
-            return sums
-        count, *vectors = (getattr(sums, field.name) for field in dataclasses.fields(sums))
-        if not isinstance(count, int):
-            count = simplest(np.asarray(count).reshape(channels))
-        return type(sums)(count, *(np.asarray(vector).reshape(channels) for vector in vectors))
+        return reshaped(await self.run(kernel, *arguments, **options), channels)
 
     def shaped(self, vector: Any) -> Any:
         """A session's vector or count in the shape of this call's kept axes."""

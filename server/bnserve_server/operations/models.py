@@ -22,8 +22,6 @@ Place = tuple[str, str]
 Layers = dict[str, Record]
 Written = TypeVar("Written", pb.SetModelResponse, pb.CopyModelResponse)
 
-_BYTES_A_CHANNEL = 96
-
 
 def place_of(core: Core, ref: pb.ModelRef) -> Place:
     snapshot = ref.snapshot and limits.name(core.config, "snapshot", ref.snapshot)
@@ -53,7 +51,7 @@ async def set_model(
     shapes = [chosen.get("channels", ()) for chosen in choices]
     for shape in shapes:
         limits.channels(core.config, shape)
-    await call.admit(_BYTES_A_CHANNEL * sum(abs(math.prod(shape)) for shape in shapes))
+    await call.admit(writing.BYTES_A_CHANNEL * sum(abs(math.prod(shape)) for shape in shapes))
     await call.receive()
     fields = [values.take_fields(call, layer.state) for layer in request.layers]
 

@@ -17,9 +17,6 @@ from bnserve_server.sessions import current
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
 
-_BYTES_A_CHANNEL = 96
-"""A state, and its copies on the way into the store."""
-
 
 async def create_session(
     core: Core, call: Exchange, request: pb.CreateSessionRequest, response: pb.CreateSessionResponse
@@ -33,7 +30,7 @@ async def create_session(
     call.require_write()
     channels = conventions.create(choices).channels
     limits.channels(core.config, channels)
-    await call.admit(_BYTES_A_CHANNEL * math.prod(channels))
+    await call.admit(writing.BYTES_A_CHANNEL * math.prod(channels))
 
     def create(transaction: Transaction) -> pb.CreateSessionResponse:
         session = transaction.session(model, layer)

@@ -26,6 +26,9 @@ Write = (
     | pb.DeleteModelRequest
 )
 
+BYTES_A_CHANNEL = 96
+"""A new state, and its copies on the way into the store."""
+
 
 def once(
     core: Core,

@@ -104,7 +104,10 @@ class Committer:
             self._metrics.store_errors[()] += 1
             expected = isinstance(error, Unavailable)
             log(logging.ERROR, "transaction failed", None if expected else error, cause=error)
-            return [_detached(error) for _ in jobs]
+            failure = (
+                error if isinstance(error, Error) else Error("the store met an internal error")
+            )
+            return [failure.copy() for _ in jobs]
         seen = transaction.sessions
         if not lane.is_writing:
             seen = {key: session for key, session in seen.items() if key not in self._overtaken}
@@ -158,11 +161,4 @@ def _attempt(job: _Job, transaction: Transaction) -> Any:
     except Error as error:
         if error.reason in ("STORE_FAILED", Interrupted.reason):
             raise
-        return _detached(error)
-
-
-def _detached(error: Exception) -> Error:
-    """A copy with no traceback, which would hold on to the whole group's tensors."""
-    if isinstance(error, Error):
-        return type(error)(str(error), error.reason)
-    return Error("the store met an internal error")
+        return error.copy()

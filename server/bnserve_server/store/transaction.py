@@ -27,7 +27,8 @@ Cached = Callable[[str, str], Record | None]
 """The session of a model and layer, if it is known for sure without asking the database."""
 T = TypeVar("T")
 
-_ROWS_A_STATEMENT = 500
+_ROWS_A_STATEMENT = 240
+"""Of four columns: SQLite before 3.32 takes 999 parameters."""
 _EXPIRED_A_SWEEP = 2000
 
 
