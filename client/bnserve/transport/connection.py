@@ -210,7 +210,7 @@ class Connection:
         link.cancel()
         had_opened, self._link, self._is_open = self._is_open, None, False
         self._will_share = self._may_share and error.reason != SHARED_MEMORY_FULL
-        self._backoff.note(error, had_opened * (time.monotonic() - link.created_at))
+        self._backoff.note(error, link.has_answered)
         if not retry.is_passing(error, had_opened):
             self._fail_all(error)
 

@@ -41,6 +41,7 @@ class Link:
         self.created_at = time.monotonic()
         self.retention: float | None = None
         """Known once the server has answered the opening call."""
+        self.has_answered = False
         self.pumper: int | None = None
         self._stream, self._awaited, self._released, self._pool = stream, awaited, released, pool
         self._flights: dict[int, Flight] = {}
@@ -88,6 +89,7 @@ class Link:
             self._flights[frame.chunk_id].land(frame.attachment_size, chunk)
         for reply in frame.replies:
             id = reply.id
+            self.has_answered |= id != OPENING
             flight = self._flights.pop(id, None)
             if reply.HasField("failure"):
                 settle(id, errors.from_failure(reply.failure))

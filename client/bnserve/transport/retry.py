@@ -34,10 +34,10 @@ class Backoff:
     def pause(self) -> float:
         return self._pause * random.uniform(0.5, 1)
 
-    def note(self, error: Error, open_seconds: float) -> None:
-        """A link has ended with `error`, after it had been open for so long."""
+    def note(self, error: Error, had_answered: bool) -> None:
+        """A link has ended with `error`. One that had answered calls is replaced at once."""
         self.trouble, now = str(error), time.monotonic()
-        if open_seconds > _LONGEST_PAUSE:
+        if had_answered:
             self._pause = 0.0
         elif not self._pause:
             self._pause, self._warn_at = _FIRST_PAUSE, now + _QUIET_SECONDS
