@@ -17,7 +17,7 @@ class Proxy:
         self._servers = servers
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._sockets = set()
+        self._sockets, self._ending = set(), set()
         self._allowance = math.inf
         self._dropping = False
         threading.Thread(target=self._accept, daemon=True).start()
@@ -33,8 +33,10 @@ class Proxy:
     def cut(self):
         """End every connection now. New ones work."""
         self._allowance = math.inf
-        _hang_up(*self._sockets.copy())
+        # A client may be back before the last socket is down, and must hear its replies.
+        self._ending = self._sockets.copy()
         self._dropping = False
+        _hang_up(*self._ending)
 
     def cut_after(self, nbytes):
         """Cut once the clients have sent this many more bytes."""
@@ -73,7 +75,7 @@ class Proxy:
             self.cut()
 
     def _reply(self, near, data):
-        if self._dropping:
+        if self._dropping or near in self._ending:
             self.faults["drop"] += 1
         else:
             near.sendall(data)
