@@ -5,6 +5,7 @@ versions exactly, and replaying them in that order must give every state that an
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -157,8 +158,8 @@ def _unexplained(history, states):
 def _torn(history):
     """Everything model-wide must lie wholly before, or wholly after, each model-wide write."""
     cuts = history.model_writes + history.model_reads
+    versions = functools.cache(lambda session: np.array([cut[session] for cut in cuts]))
     for write in history.model_writes:
-        versions = np.array([[cut[session] for session in write] for cut in cuts])
-        after = versions >= list(write.values())
-        for index in np.flatnonzero(after.any(1) != after.all(1)):
+        after = np.array([versions(session) >= version for session, version in write.items()])
+        for index in np.flatnonzero(after.any(0) != after.all(0)):
             yield f"torn: {cuts[index]} holds only part of the write that made {write}"
