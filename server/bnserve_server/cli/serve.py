@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import re
 import resource
@@ -31,6 +32,9 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with server.running(Config(**options)):
+            # Calls in flight set off the collector, which would walk all of Numba's objects.
+            gc.freeze()
+            gc.set_threshold(5000)
             await stop.wait()
 
     logs.to_stderr(log_format, log_level)
