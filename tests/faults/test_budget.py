@@ -196,3 +196,23 @@ def test_the_kept_input_of_a_unary_call_expires(impatient):
 def test_twice_the_default_budget_fits_beside_an_idle_server(server, memory):
     assert server.metric("bnserve_memory_budget_bytes") == default_total(machine.memory_limit())
     assert 0.1 * memory < default_total(memory) < (memory - 300 * MiB) / 2
+
+
+@pytest.mark.parametrize("update", [True, False])
+def test_a_local_rank_outlasts_its_eviction(small, model, update):
+    def evictions():
+        return small.metric("bnserve_evictions_total", kind="waiting_rank")
+
+    def step(near, rank):
+        sync = bnserve.Sync("g", 0, rank, 2)
+        return near.forward([[2.0 * rank]], training=True, update=update, sync=sync).mean
+
+    with small.connect(shared_memory=False) as client, ThreadPoolExecutor() as threads:
+        bn, before, kept = client.session(model, channels=1), evictions(), []
+        with bn.local() as near:
+            waiting = threads.submit(step, near, 0)
+            x = np.ones((MiB, 1), np.float32)
+            wait_until(lambda: kept.append(client.forward(x)) or evictions() > before)
+
+            assert step(near, 1) == waiting.result() == [1]
+        assert bn.state().batches == update

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bnserve.calls.requests import insisting
 from bnserve.calls.sessions import observation
 from bnserve.handles import SessionHandle
 from bnserve.results import warn_of
@@ -33,7 +34,7 @@ class Parcel:
         request.batches, request.return_session = self.batches, return_session
         call.first_sent = self.first_sent
         try:
-            answer = yield call
+            answer = yield from insisting(call)
         finally:
             self.first_sent = call.first_sent
         update = answer.reply.observe.update

@@ -9,6 +9,7 @@ import numpy as np
 import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
 from bnserve.calls.forward import Keep
+from bnserve.calls.requests import insisting
 from bnserve.local.handle import LocalHandle
 from bnserve.local.parcel import Parcel
 from bnserve.results import Result, Saved, Statistics, Update, warn_of
@@ -176,7 +177,7 @@ def backward(
     own, channels = kernels.gradient_sums(*tensors, **formula), self.settings.channels
     call = _merging(self, sync)
     values.put_sums(call, call.message.merge.sums, reshaped(own, channels))
-    answer = yield call
+    answer = yield from insisting(call)
     total = values.take_sums(answer, answer.reply.merge.sums, channels)
     dx = kernels.backward(*tensors, scale=saved.scale, sums=total, out=out, **formula).dx
     return Gradients(dx, own.dscale, own.dbias)
@@ -224,7 +225,7 @@ def _count(
         if sync is not None:
             call = _merging(near, sync)
             values.put_moments(call, call.message.merge.moments, batch)
-            answer = yield call
+            answer = yield from insisting(call)
             batch = values.take_moments(answer, answer.reply.merge.moments, channels)
         return _Counted(batch, near.pool.state, near.pool.state.version, False)
 
