@@ -54,5 +54,6 @@ class UnaryClient(bnserve.Client):
                 )
             call.outcome = Answer(reply, ())
         except grpc.RpcError as failure:
-            call.outcome = errors.from_rpc(failure)
+            code, trailers = failure.code().value[0], failure.trailing_metadata()
+            call.outcome = errors.from_status(code, failure.details(), trailers)
         call.notify()

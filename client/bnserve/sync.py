@@ -2,11 +2,6 @@
 
 from dataclasses import dataclass
 
-from bnserve.handles import text
-from bnserve.transport.call import Call
-from bnserve_kernels import checks
-from bnserve_protos import v1 as pb
-
 
 @dataclass(frozen=True, slots=True)
 class Sync:
@@ -19,12 +14,3 @@ class Sync:
     size: int
     timeout: float | None = None
     """Seconds to wait for the other ranks. The default is the client's timeout."""
-
-    def put(self, call: Call, message: pb.Sync, default_timeout: float) -> None:
-        message.group = text("sync.group", self.group)
-        for name in ("round", "rank", "size"):
-            setattr(message, name, checks.count(f"sync.{name}", getattr(self, name), ()))
-        timeout = default_timeout if self.timeout is None else self.timeout
-        # On the wire 0 means the server's default.
-        call.patience = message.timeout = max(checks.number("sync.timeout", timeout), 1e-3)
-        call.is_write = True

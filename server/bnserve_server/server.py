@@ -49,6 +49,7 @@ async def running(config: Config) -> AsyncIterator[Server]:
                 )
                 metrics_address = stack.enter_context(monitor)
         finally:
+            # Pushed last so as to run first: /readyz must still answer during the drain.
             stack.push_async_callback(listener.drain)
         log(logging.INFO, "warming the kernels", store=database.location)
         core.compute.cuda_from = await asyncio.to_thread(devices.prepare, config)

@@ -1,8 +1,10 @@
 """What the calls that carry tensors share."""
 
+from bnserve.handles import text
 from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
 from bnserve.transport.connection import Connection
+from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import possible_axes
@@ -26,7 +28,13 @@ def put_axes(message: pb.Axes, axes: Axes) -> None:
 def put_sync(call: Call, message: pb.Sync, sync: Sync, connection: Connection) -> None:
     if not isinstance(sync, Sync):
         raise invalid("sync", "a bnserve.Sync", type(sync).__name__)
-    sync.put(call, message, connection.timeout)
+    message.group = text("sync.group", sync.group)
+    for name in ("round", "rank", "size"):
+        setattr(message, name, checks.count(f"sync.{name}", getattr(sync, name), ()))
+    timeout = connection.timeout if sync.timeout is None else sync.timeout
+    # On the wire 0 means the server's default.
+    call.patience = message.timeout = max(checks.number("sync.timeout", timeout), 1e-3)
+    call.is_write = True
 
 
 def insisting(call: Call) -> Plan[Answer]:

@@ -9,7 +9,7 @@ import numpy as np
 import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
 from bnserve.calls.forward import Keep
-from bnserve.calls.requests import insisting
+from bnserve.calls.requests import insisting, put_sync
 from bnserve.local.handle import LocalHandle
 from bnserve.local.parcel import Parcel
 from bnserve.results import Result, Saved, Statistics, Update, warn_of
@@ -249,5 +249,5 @@ def _count(
 def _merging(near: LocalHandle, sync: Sync) -> Call:
     call = Call()
     near.session.refer(call.message.merge.session)
-    sync.put(call, call.message.merge.sync, near.connection.timeout)
+    put_sync(call, call.message.merge.sync, sync, near.connection)
     return call

@@ -18,8 +18,6 @@ from bnserve_protos.wire.buffers import BufferPool
 OPENING = 0
 """The id of the call that opens a link."""
 
-_FRAME_BYTES = 60 << 10
-"""Of small calls: enough to spread a frame's cost, and few enough to keep both ends busy."""
 _MOST_RELEASES = 2000
 
 
@@ -118,7 +116,7 @@ class Link:
         while True:
             parts: list[bytes] = []
             nbytes = 0
-            while outbox and nbytes < _FRAME_BYTES:
+            while outbox and nbytes < frames.BATCH_BYTES:
                 call = self._awaited.get(outbox.popleft())
                 if call and (call.inputs or call.output):
                     yield from self._large(call, parts)

@@ -62,8 +62,3 @@ def from_status(code: int, message: str, trailers: Any) -> Error:
     for detail in status.details:
         detail.Unpack(info)
     return _KINDS.get(code, Error)(message or f"gRPC status {code}", info.reason)
-
-
-def from_rpc(failure: Any) -> Error:
-    """The error for a generated stub's RpcError."""
-    return from_status(failure.code().value[0], failure.details(), failure.trailing_metadata())

@@ -15,7 +15,9 @@ from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 
 CHUNK_BYTES = 1 << 20
-"""The most that a frame carries of an attachment, and about the most that it holds of calls."""
+"""The most that a frame carries of an attachment."""
+BATCH_BYTES = 60 << 10
+"""Of small calls or replies in a frame: enough to spread its cost, yet keep both ends busy."""
 
 _CHUNK_TAG = b"\x0a"
 _ITEM_TAG = b"\x12"

@@ -11,8 +11,6 @@ from bnserve_server.rpc.watchdog import Watchdog
 Gone = Callable[[bool], None]
 """Told whether a reply was sent, or dropped with the stream."""
 
-_FRAME_BYTES = 60 << 10
-
 
 class Outbox:
     def __init__(self, carrier: Carrier, watchdog: Watchdog) -> None:
@@ -52,7 +50,7 @@ class Outbox:
         parts: list[bytes] = []
         nbytes = 0
         for part, chunk, _ in self._pieces:
-            if parts and (chunk is not None or nbytes > _FRAME_BYTES):
+            if parts and (chunk is not None or nbytes > frames.BATCH_BYTES):
                 break
             parts.append(part)
             nbytes += len(part)
