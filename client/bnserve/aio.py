@@ -7,7 +7,8 @@ from typing import Self, Unpack
 
 from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
-from bnserve.drivers.tasks import awaitable, pipeline, run
+from bnserve.drivers.streams import AsyncStream
+from bnserve.drivers.tasks import awaitable, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
 from bnserve.local import tensors, upkeep
 from bnserve.local.handle import LocalHandle
@@ -41,15 +42,15 @@ class Session(SessionHandle):
         self,
         batches: Iterable[TensorLike] | AsyncIterable[TensorLike],
         **options: Unpack[StreamOptions],
-    ) -> AsyncIterator[Result]:
-        """`forward` on each batch, pipelined and in order.
+    ) -> AsyncStream:
+        """Run `forward` on each batch, pipelined and in order.
 
-        It reads up to 256 batches or 32 MiB ahead. Those already sent still count if the loop ends
-        early.
+        It reads up to 256 batches or 32 MiB ahead. Every batch that it has taken counts, also if
+        the loop ends early, and after `aclose()`, `.taken` says how many those are.
         """
         source, index = _asynchronous(batches), itertools.count()
         plans = (forward.streamed_forward(self, next(index), x, **options) async for x in source)
-        return pipeline(self.connection, plans)
+        return AsyncStream(self.connection, plans)
 
     def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
         """The same calls with the kernels run here, for the length of an `async with` block.

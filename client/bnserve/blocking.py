@@ -5,7 +5,8 @@ from typing import Self, Unpack
 
 from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
-from bnserve.drivers.threads import blocking, pipeline, run
+from bnserve.drivers.streams import Stream
+from bnserve.drivers.threads import blocking, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
 from bnserve.local import tensors, upkeep
 from bnserve.local.handle import LocalHandle
@@ -33,16 +34,14 @@ class Session(SessionHandle):
     reset = blocking(sessions.reset)
     delete = blocking(sessions.delete)
 
-    def stream(
-        self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]
-    ) -> Iterator[Result]:
-        """`forward` on each batch, pipelined and in order.
+    def stream(self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]) -> Stream:
+        """Run `forward` on each batch, pipelined and in order.
 
-        It reads up to 256 batches or 32 MiB ahead. Those already sent still count if the loop ends
-        early.
+        It reads up to 256 batches or 32 MiB ahead. Every batch that it has taken counts, also if
+        the loop ends early, and `.taken` says how many those are.
         """
         plans = (forward.streamed_forward(self, i, x, **options) for i, x in enumerate(batches))
-        return pipeline(self.connection, plans)
+        return Stream(self.connection, plans)
 
     def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
         """The same calls with the kernels run here, for the length of a `with` block.

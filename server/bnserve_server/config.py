@@ -66,6 +66,9 @@ class Config:
     max_sessions: int = _limit(1_000_000, "Sessions in the store.")
     max_snapshots: int = _limit(10_000, "Snapshots in the store.")
     max_stored_bytes: int = _limit(64 * GiB, "Sessions and snapshots in the store.", size=True)
+    max_receipt_bytes: int = _limit(
+        GiB, "What the store keeps to answer retries.", size=True, least=MiB
+    )
     max_sync_groups: int = _limit(1024, "Sync rounds that wait at once.")
     max_sync_size: int = _limit(1024, "Ranks in a sync group.")
     max_streams: int = _limit(4096, "Open streams and unary calls.")
@@ -75,5 +78,8 @@ class Config:
     )
     retention_seconds: float = _limit(
         600.0, "How long request ids, sync results and unary calls' kept inputs last.", least=0.01
+    )
+    max_staleness: float = _limit(
+        1.0, "Seconds for which a replica may serve its cache while the database is away.", least=0
     )
     drain_seconds: float = _limit(20.0, "How long calls get to finish at shutdown.", least=0)

@@ -36,6 +36,11 @@ class Exchange(Reader):
         self._reserved = 0
 
     @property
+    def number(self) -> pb.WriteNumber | None:
+        """The number that the client gave this write, if it gave one."""
+        return None
+
+    @property
     def is_parked(self) -> bool:
         return self._budget.holds(self)
 

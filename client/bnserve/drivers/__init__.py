@@ -7,10 +7,6 @@ from bnserve.transport.connection import Connection
 
 T = TypeVar("T")
 
-WINDOW = 256
-"""How far a stream reads ahead: this many small batches, or 32 MiB, and always two batches."""
-_BYTES_A_PLACE = 128 << 10
-
 
 class Connected(Protocol):
     @property
@@ -18,11 +14,6 @@ class Connected(Protocol):
 
 
 Handle = TypeVar("Handle", bound=Connected)
-
-
-def places(call: Call) -> int:
-    """How much of a stream's window a call takes."""
-    return min(1 + call.nbytes // _BYTES_A_PLACE, WINDOW - 1) if call.inputs else 1
 
 
 def resume(plan: Plan[T], call: Call) -> Call:

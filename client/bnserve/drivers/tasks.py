@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from bnserve.drivers import WINDOW, Handle, places, resume
+from bnserve.drivers import Handle, resume
 from bnserve.transport.call import Call, Plan
 from bnserve.transport.connection import Connection
 
@@ -26,81 +26,49 @@ def awaitable(
     return method
 
 
-async def run(connection: Connection, plan: Plan[T], sent: "_Sent | None" = None) -> T:
+async def run(connection: Connection, plan: Plan[T], sent: "Sent | None" = None) -> T:
     """Run `plan` to its end, from its start or from the call that is already `sent`."""
     try:
-        sent = sent or _Sent(connection, next(plan))
+        sent = sent or Sent(connection, next(plan))
         while True:
             await sent.wait()
-            sent = _Sent(connection, resume(plan, sent.call))
+            sent = Sent(connection, resume(plan, sent.call))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     except BaseException:
         if sent:
-            connection.abandon(sent.call)
+            sent.abandon()
         plan.close()
         raise
 
 
-async def pipeline(connection: Connection, plans: AsyncIterator[Plan[T]]) -> AsyncIterator[T]:
-    """Results in order. `plans` is read by another task, so a slow source holds back no result."""
-    started = asyncio.Queue[tuple[Plan[T], _Sent] | Exception | None]()
-    freed = asyncio.Queue[int]()
+class Sent:
+    """A call that is under way."""
 
-    async def feed() -> None:
-        ahead = 0
-        try:
-            async for plan in plans:
-                started.put_nowait((plan, _Sent(connection, call := next(plan))))
-                ahead += places(call)
-                while ahead >= WINDOW:
-                    ahead -= await freed.get()
-        except Exception as error:
-            started.put_nowait(error)
-        else:
-            started.put_nowait(None)
-
-    feeder, left_early = asyncio.create_task(feed()), False
-    try:
-        while (entry := await started.get()) is not None:
-            if isinstance(entry, Exception):
-                raise entry
-            result = await run(connection, *entry)
-            freed.put_nowait(places(entry[1].call))
-            yield result
-    except GeneratorExit:
-        left_early = True
-        raise
-    finally:
-        feeder.cancel()
-        with contextlib.suppress(asyncio.QueueEmpty):
-            while isinstance(entry := started.get_nowait(), tuple):
-                left_early = left_early and await entry[1].wait()
-                connection.abandon(entry[1].call)
-
-
-class _Sent:
-    __slots__ = ("_connection", "_done", "call")
+    __slots__ = ("_done", "_seconds", "_target", "call")
 
     def __init__(self, connection: Connection, call: Call) -> None:
-        self._connection, self.call = connection, call
+        self._target, self.call = call.target or connection, call
+        self._seconds = connection.timeout + call.patience
         self._done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         call.notify = functools.partial(_wake, self._done)
-        connection.submit(call)
+        self._target.submit(call)
 
     async def wait(self) -> bool:
         """Give the call its outcome, and say whether that came in time."""
         done = self._done
         if not done.done():
-            seconds = self._connection.timeout + self.call.patience
-            timer = done.get_loop().call_later(seconds, _resolve, done, False)
+            timer = done.get_loop().call_later(self._seconds, _resolve, done, False)
             try:
                 await done
             finally:
                 timer.cancel()
         if not done.result():
-            self.call.outcome = self._connection.time_out(self.call)
+            self.call.outcome = self._target.time_out(self.call)
         return done.result()
+
+    def abandon(self) -> None:
+        self._target.abandon(self.call)
 
 
 def _wake(done: asyncio.Future[bool]) -> None:

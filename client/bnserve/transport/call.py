@@ -1,13 +1,14 @@
 """One request on its way to a server, and the answer that comes back."""
 
+import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from bnserve_kernels import checks, layout
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.errors import Error
+from bnserve_kernels.errors import DeadlineExceeded, Error
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import INLINE_BYTES, Reader, Spec, StreamWriter
 
@@ -30,6 +31,19 @@ class Answer(Reader):
         return out
 
 
+class Target(Protocol):
+    """What a driver hands a call to: a connection, or something in this process to wait for."""
+
+    def submit(self, call: "Call", deadline: float = 0.0) -> None:
+        """Start `call`. Its `notify` runs, on any thread, once it has an `outcome`."""
+
+    def abandon(self, call: "Call") -> None:
+        """Note that nobody will take the outcome of `call`."""
+
+    def time_out(self, call: "Call") -> Error:
+        """Give up on `call`, and return the error to raise."""
+
+
 class Call(StreamWriter):
     __slots__ = (
         "body",
@@ -44,13 +58,15 @@ class Call(StreamWriter):
         "outcome",
         "output",
         "patience",
+        "retained",
         "spare",
+        "target",
     )
 
     body: bytes
     """The message, serialized."""
     notify: Callable[[], object]
-    outcome: Answer | Error
+    outcome: Answer | Exception
 
     def __init__(self) -> None:
         self.message = pb.Call()
@@ -63,8 +79,12 @@ class Call(StreamWriter):
         """The input whose copy in shared memory the output may be written over."""
         self.patience = 0.0
         """Seconds that the server may rightly take, beyond the client's timeout."""
+        self.target: Target | None = None
+        """Takes the call in place of the client's connection."""
         self.is_write = False
         self.first_sent = 0.0
+        self.retained = 0
+        """Roughly the bytes that the server stores to answer a retry, until the call is settled."""
         self.id = self.inlined = 0
 
     @property
@@ -94,3 +114,40 @@ class Call(StreamWriter):
 
 Plan: TypeAlias = Generator[Call, Answer, T]
 """A client method with no I/O of its own: it yields calls, and gets their answers or errors."""
+
+DONE = Answer(pb.Reply(), ())
+"""The outcome of a call that has no reply to give."""
+
+
+def offload(work: Callable[[], T]) -> Plan[T]:
+    """Run blocking `work` within a plan. The async client runs it on another thread."""
+    results: list[T] = []
+    call = Call()
+    call.target, call.patience = _Worker(lambda: results.append(work())), 1e6
+    yield call
+    return results.pop()
+
+
+class _Worker:
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+
+    def submit(self, call: Call, deadline: float = 0.0) -> None:
+        if deadline:
+            self._run(call)
+        else:
+            threading.Thread(target=self._run, args=(call,), name="bnserve-work").start()
+
+    def abandon(self, call: Call) -> None:
+        pass
+
+    def time_out(self, call: Call) -> Error:
+        return DeadlineExceeded("work in this process did not finish")
+
+    def _run(self, call: Call) -> None:
+        try:
+            self._work()
+            call.outcome = DONE
+        except Exception as error:
+            call.outcome = error
+        call.notify()

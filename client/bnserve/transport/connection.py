@@ -1,12 +1,13 @@
 """A client's one connection, which outlasts the server's restarts.
 
-Every unanswered call is sent again on the next link, in its first order and with its first request
-id, so no write is lost or doubled. A caller that has the link to itself moves its own frames, which
-spares two changes of thread. At other times the connection's thread does.
+Every unanswered call is sent again on the next link, in its first order and with its first write
+number, so no write is lost or doubled. A caller that has the link to itself moves its own
+frames, which spares two changes of thread. At other times the connection's thread does.
 """
 
 import itertools
 import os
+import secrets
 import threading
 import time
 from collections import deque
@@ -21,6 +22,7 @@ from bnserve.transport.grpc_stream import GrpcStream
 from bnserve.transport.link import Link
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
+from bnserve_protos import v1 as pb
 from bnserve_protos.wire import buffers
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
 from bnserve_protos.wire.tensors import INLINE_BYTES, spec_of
@@ -29,6 +31,8 @@ _TICK_SECONDS = 0.5
 _LINK_SECONDS = 60.0
 """After this a link with no shared memory is renewed between calls, to find new replicas."""
 _IDLE_BUFFER_BYTES = 512 << 20
+_RESENT = pb.Call(write=pb.WriteNumber(resent=True)).SerializeToString()
+"""Appended to a serialized call, this sets that one field."""
 
 
 class Connection:
@@ -40,7 +44,7 @@ class Connection:
         self._may_share = self._will_share = shared_memory
         self._pid = os.getpid()
         self._pool = buffers.BufferPool(_IDLE_BUFFER_BYTES)
-        self._ids = itertools.count(1)
+        self._ids, self._writer = itertools.count(1), secrets.token_bytes(16)
         self._backoff = retry.Backoff(endpoint.address)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -51,18 +55,31 @@ class Connection:
         buffers.keep_chunks_on_the_heap()
         self._thread.start()
 
+    @property
+    def is_open(self) -> bool:
+        """Whether a call would reach the server without waiting for a new link."""
+        return self._is_open
+
+    def sibling(self) -> "Connection":
+        """Make a second connection to the same server, which shares nothing with this one."""
+        return Connection(self.endpoint, self.timeout, shared_memory=False)
+
     def submit(self, call: Call, deadline: float = 0.0) -> None:
         """Send `call`. Its `notify` runs, on any thread, once it has an `outcome`.
 
         A caller that will only wait for that can lend its thread until a monotonic `deadline`.
         """
         self._require_same_process()
-        call.id = call.message.id = id = next(self._ids)
-        call.body = call.message.SerializeToString()
         awaited, me = self._awaited, threading.get_ident()
         with self._lock:
             if self._is_closed:
                 raise FailedPrecondition("the client is closed", "CLIENT_CLOSED")
+            call.id = call.message.id = id = next(self._ids)
+            if call.is_write and not (write := call.message.write).writer:
+                # Under the lock, so that `awaited` is in the order of the numbers.
+                write.writer, write.number, write.first_sent = self._writer, id, time.time()
+                write.settled = next(iter(awaited), id)
+            call.body = call.message.SerializeToString()
             link, is_alone = self._link, not awaited
             awaited[id] = call
             if link and link.pumper == me:
@@ -216,12 +233,13 @@ class Connection:
 
     def _enqueue(self, link: Link, call: Call) -> None:
         if call.is_write:
-            now = time.monotonic()
-            call.first_sent = call.first_sent or now
-            if now - call.first_sent > (link.retention or 0) / 2:
-                message = "the server was away too long to retry this write, which it may have made"
-                self._settle(call.id, Unavailable(message, "RETRY_EXPIRED"))
+            if not link.numbers_writes:
+                message = "the server is older than this client, and might count a retry twice"
+                self._settle(call.id, FailedPrecondition(f"{message}: upgrade it", "OLD_SERVER"))
                 return
+            if call.first_sent:
+                call.body += _RESENT
+            call.first_sent = call.message.write.first_sent
         link.outbox.append(call.id)
 
     def _settle(self, id: int, outcome: Answer | Error) -> None:

@@ -39,7 +39,7 @@ class Link:
         self.created_at = time.monotonic()
         self.retention: float | None = None
         """Known once the server has answered the opening call."""
-        self.has_answered = False
+        self.has_answered = self.numbers_writes = False
         self.pumper: int | None = None
         self._stream, self._awaited, self._released, self._pool = stream, awaited, released, pool
         self._flights: dict[int, Flight] = {}
@@ -108,7 +108,7 @@ class Link:
                 self.carrier = Pipes(self._stream, incoming, outgoing)
                 self.arena = Arena(memory)
                 self._stream.post(pb.StreamRequest(use_pipes=True).SerializeToString())
-        self.retention = offer.retention
+        self.retention, self.numbers_writes = offer.retention, offer.numbers_writes
 
     def _make_frames(self) -> Generator[bytes, None, None]:
         """A frame takes every call that is ready, and waits for none. Empty if there is nothing."""

@@ -148,6 +148,7 @@ class Call(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    WRITE_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     FORWARD_FIELD_NUMBER: _builtins.int
     BACKWARD_FIELD_NUMBER: _builtins.int
@@ -165,6 +166,7 @@ class Call(_message.Message):
     SET_MODEL_FIELD_NUMBER: _builtins.int
     COPY_MODEL_FIELD_NUMBER: _builtins.int
     DELETE_MODEL_FIELD_NUMBER: _builtins.int
+    OBSERVE_MANY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the client, and repeated in the reply."""
     @_builtins.property
@@ -176,6 +178,10 @@ class Call(_message.Message):
         """A place in shared memory for y or dx, which is then the reply's attachment 0. It may be the
         place of an input. The client leaves all of a call's places alone until the reply.
         """
+
+    @_builtins.property
+    def write(self) -> Global___WriteNumber:
+        """Makes a write safe to send again at any later time."""
 
     @_builtins.property
     def open(self) -> Global___OpenRequest:
@@ -245,12 +251,17 @@ class Call(_message.Message):
     def delete_model(self) -> _session_service_pb2.DeleteModelRequest:
         """As in the unary DeleteModel."""
 
+    @_builtins.property
+    def observe_many(self) -> _session_service_pb2.ObserveManyRequest:
+        """As in the unary ObserveMany."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         attachments: _abc.Iterable[Global___Attachment] | None = ...,
         output: Global___Attachment | None = ...,
+        write: Global___WriteNumber | None = ...,
         open: Global___OpenRequest | None = ...,
         forward: _operations_pb2.ForwardRequest | None = ...,
         backward: _operations_pb2.BackwardRequest | None = ...,
@@ -268,16 +279,61 @@ class Call(_message.Message):
         set_model: _session_service_pb2.SetModelRequest | None = ...,
         copy_model: _session_service_pb2.CopyModelRequest | None = ...,
         delete_model: _session_service_pb2.DeleteModelRequest | None = ...,
+        observe_many: _session_service_pb2.ObserveManyRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class WriteNumber(_message.Message):
+    """Identifies a write among those of one writer. The server applies each number once, and keeps its
+    answer until the writer has settled it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WRITER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SETTLED_FIELD_NUMBER: _builtins.int
+    FIRST_SENT_FIELD_NUMBER: _builtins.int
+    RESENT_FIELD_NUMBER: _builtins.int
+    writer: _builtins.bytes
+    """16 random bytes, chosen by the client."""
+    number: _builtins.int
+    """Higher for each new write. Numbers may be left out."""
+    settled: _builtins.int
+    """No write below this number will be sent again, and one that still arrives is refused. It is at
+    most `number`, and a later write never has a lower one.
+    """
+    first_sent: _builtins.float
+    """When the write was first sent, in seconds since the Unix epoch."""
+    resent: _builtins.bool
+    """Whether it may have been sent before. Answers that are never settled go after 7 days, and a
+    resent write that may be among them fails with the reason RETRY_EXPIRED.
+    """
+    def __init__(
+        self,
+        *,
+        writer: _builtins.bytes = ...,
+        number: _builtins.int = ...,
+        settled: _builtins.int = ...,
+        first_sent: _builtins.float = ...,
+        resent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_sent", b"first_sent", "number", b"number", "resent", b"resent", "settled", b"settled", "writer", b"writer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteNumber: _TypeAlias = WriteNumber  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
@@ -304,6 +360,7 @@ class Reply(_message.Message):
     SET_MODEL_FIELD_NUMBER: _builtins.int
     COPY_MODEL_FIELD_NUMBER: _builtins.int
     DELETE_MODEL_FIELD_NUMBER: _builtins.int
+    OBSERVE_MANY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The call's."""
     @_builtins.property
@@ -378,6 +435,10 @@ class Reply(_message.Message):
     def delete_model(self) -> _session_service_pb2.DeleteModelResponse:
         """As in the unary DeleteModel."""
 
+    @_builtins.property
+    def observe_many(self) -> _session_service_pb2.ObserveManyResponse:
+        """As in the unary ObserveMany."""
+
     def __init__(
         self,
         *,
@@ -400,12 +461,13 @@ class Reply(_message.Message):
         set_model: _session_service_pb2.SetModelResponse | None = ...,
         copy_model: _session_service_pb2.CopyModelResponse | None = ...,
         delete_model: _session_service_pb2.DeleteModelResponse | None = ...,
+        observe_many: _session_service_pb2.ObserveManyResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 
@@ -471,8 +533,11 @@ class OpenResponse(_message.Message):
 
     RETENTION_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    NUMBERS_WRITES_FIELD_NUMBER: _builtins.int
     retention: _builtins.float
-    """Seconds for which request ids are remembered. Do not retry a write after half of it."""
+    """Seconds for which request ids are remembered. Do not retry by one after half of it."""
+    numbers_writes: _builtins.bool
+    """Whether the server knows `Call.write`."""
     @_builtins.property
     def shared_memory(self) -> Global___SharedMemory:
         """Offered to a client on the same host. If the server's memory budget has no room for it, the
@@ -484,10 +549,11 @@ class OpenResponse(_message.Message):
         *,
         retention: _builtins.float = ...,
         shared_memory: Global___SharedMemory | None = ...,
+        numbers_writes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shared_memory", b"shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["numbers_writes", b"numbers_writes", "retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -100,7 +100,7 @@ class BatchNormServiceServicer(object):
 
         Writes apply in the order in which they were sent; replies may come in any order. Each call has
         its own status, and a failed one does not end the stream. A caller must read while it writes.
-        If the stream breaks, send every unanswered call again, in order, with the same request ids.
+        If the stream breaks, send every unanswered call again, in order, with the same write numbers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,7 +47,7 @@ class BatchNormServiceStub:
 
     Writes apply in the order in which they were sent; replies may come in any order. Each call has
     its own status, and a failed one does not end the stream. A caller must read while it writes.
-    If the stream breaks, send every unanswered call again, in order, with the same request ids.
+    If the stream breaks, send every unanswered call again, in order, with the same write numbers.
     """
 
 @_typing.type_check_only
@@ -68,7 +68,7 @@ class BatchNormServiceAsyncStub(BatchNormServiceStub):
 
     Writes apply in the order in which they were sent; replies may come in any order. Each call has
     its own status, and a failed one does not end the stream. A caller must read while it writes.
-    If the stream breaks, send every unanswered call again, in order, with the same request ids.
+    If the stream breaks, send every unanswered call again, in order, with the same write numbers.
     """
 
 class BatchNormServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -116,7 +116,7 @@ class BatchNormServiceServicer(metaclass=_abc_1.ABCMeta):
 
         Writes apply in the order in which they were sent; replies may come in any order. Each call has
         its own status, and a failed one does not end the stream. A caller must read while it writes.
-        If the stream breaks, send every unanswered call again, in order, with the same request ids.
+        If the stream breaks, send every unanswered call again, in order, with the same write numbers.
         """
 
 def add_BatchNormServiceServicer_to_server(servicer: BatchNormServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

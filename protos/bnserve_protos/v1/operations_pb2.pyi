@@ -40,6 +40,7 @@ class ForwardRequest(_message.Message):
     SYNC_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     KNOWN_VERSION_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     training: _builtins.bool
     """With a session: normalize with the batch's own statistics, not the running ones.
     Without one, the batch's own are used unless `mean` and `variance` are given.
@@ -58,6 +59,10 @@ class ForwardRequest(_message.Message):
     """Makes the retry of an update safe; see SessionService."""
     known_version: _builtins.int
     """For inference: the session version whose `statistics` the caller already has."""
+    sequence: _builtins.int
+    """Makes this batch number `sequence`, from 0, of a series named `request_id`. The session applies
+    a series in order, and remembers how far it has come for as long as the session exists.
+    """
     @_builtins.property
     def x(self) -> _tensor_pb2.Tensor:
         """The batch."""
@@ -113,21 +118,26 @@ class ForwardRequest(_message.Message):
         sync: _session_pb2.Sync | None = ...,
         request_id: _builtins.str = ...,
         known_version: _builtins.int | None = ...,
+        sequence: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_epsilon", b"_epsilon", "_known_version", b"_known_version", "_update", b"_update", "axes", b"axes", "bias", b"bias", "epsilon", b"epsilon", "known_version", b"known_version", "mask", b"mask", "mean", b"mean", "scale", b"scale", "session", b"session", "sync", b"sync", "update", b"update", "variance", b"variance", "x", b"x"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_epsilon", b"_epsilon", "_known_version", b"_known_version", "_sequence", b"_sequence", "_update", b"_update", "axes", b"axes", "bias", b"bias", "epsilon", b"epsilon", "known_version", b"known_version", "mask", b"mask", "mean", b"mean", "scale", b"scale", "sequence", b"sequence", "session", b"session", "sync", b"sync", "update", b"update", "variance", b"variance", "x", b"x"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon", b"_epsilon", "_known_version", b"_known_version", "_update", b"_update", "axes", b"axes", "bias", b"bias", "epsilon", b"epsilon", "epsilon_outside", b"epsilon_outside", "keep", b"keep", "known_version", b"known_version", "mask", b"mask", "mean", b"mean", "request_id", b"request_id", "scale", b"scale", "session", b"session", "sync", b"sync", "training", b"training", "update", b"update", "variance", b"variance", "x", b"x"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epsilon", b"_epsilon", "_known_version", b"_known_version", "_sequence", b"_sequence", "_update", b"_update", "axes", b"axes", "bias", b"bias", "epsilon", b"epsilon", "epsilon_outside", b"epsilon_outside", "keep", b"keep", "known_version", b"known_version", "mask", b"mask", "mean", b"mean", "request_id", b"request_id", "scale", b"scale", "sequence", b"sequence", "session", b"session", "sync", b"sync", "training", b"training", "update", b"update", "variance", b"variance", "x", b"x"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__epsilon: _TypeAlias = _typing.Literal["epsilon"]  # noqa: Y015
     _WhichOneofArgType__epsilon: _TypeAlias = _typing.Literal["_epsilon", b"_epsilon"]  # noqa: Y015
     _WhichOneofReturnType__known_version: _TypeAlias = _typing.Literal["known_version"]  # noqa: Y015
     _WhichOneofArgType__known_version: _TypeAlias = _typing.Literal["_known_version", b"_known_version"]  # noqa: Y015
+    _WhichOneofReturnType__sequence: _TypeAlias = _typing.Literal["sequence"]  # noqa: Y015
+    _WhichOneofArgType__sequence: _TypeAlias = _typing.Literal["_sequence", b"_sequence"]  # noqa: Y015
     _WhichOneofReturnType__update: _TypeAlias = _typing.Literal["update"]  # noqa: Y015
     _WhichOneofArgType__update: _TypeAlias = _typing.Literal["_update", b"_update"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__epsilon) -> _WhichOneofReturnType__epsilon | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__known_version) -> _WhichOneofReturnType__known_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sequence) -> _WhichOneofReturnType__sequence | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__update) -> _WhichOneofReturnType__update | None: ...
 

@@ -64,6 +64,8 @@ class _SkipEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Skip.ValueType],
     """The session is frozen."""
     SKIP_ONE_VALUE: _Skip.ValueType  # 5
     """One value has no unbiased variance. The call itself fails with INVALID_ARGUMENT."""
+    SKIP_STALE: _Skip.ValueType  # 6
+    """It was gathered in an earlier epoch, or its session has been deleted."""
 
 class Skip(_Skip, metaclass=_SkipEnumTypeWrapper):
     """Why a batch changed nothing."""
@@ -80,6 +82,8 @@ SKIP_FROZEN: Skip.ValueType  # 4
 """The session is frozen."""
 SKIP_ONE_VALUE: Skip.ValueType  # 5
 """One value has no unbiased variance. The call itself fails with INVALID_ARGUMENT."""
+SKIP_STALE: Skip.ValueType  # 6
+"""It was gathered in an earlier epoch, or its session has been deleted."""
 Global___Skip: _TypeAlias = Skip  # noqa: Y015
 
 @_typing.final
@@ -95,6 +99,8 @@ class Session(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
     WRITTEN_AT_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    EPSILON_ASSUMED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name."""
     layer: _builtins.str
@@ -105,6 +111,10 @@ class Session(_message.Message):
     """While true, batches change nothing."""
     written_at: _builtins.float
     """When it was last written, in seconds since the Unix epoch."""
+    epoch: _builtins.int
+    """Raised by each write that replaces the statistics, changes what they mean, freezes or unfreezes."""
+    epsilon_assumed: _builtins.bool
+    """Whether epsilon is a guess, made when loading a checkpoint that did not record it."""
     @_builtins.property
     def settings(self) -> Global___Settings:
         """How the session normalizes and updates."""
@@ -123,10 +133,12 @@ class Session(_message.Message):
         state: Global___State | None = ...,
         frozen: _builtins.bool = ...,
         written_at: _builtins.float = ...,
+        epoch: _builtins.int = ...,
+        epsilon_assumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "id", b"id", "layer", b"layer", "model", b"model", "settings", b"settings", "state", b"state", "written_at", b"written_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "epsilon_assumed", b"epsilon_assumed", "frozen", b"frozen", "id", b"id", "layer", b"layer", "model", b"model", "settings", b"settings", "state", b"state", "written_at", b"written_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -383,12 +383,15 @@ class ObserveRequest(_message.Message):
     SYNC_FIELD_NUMBER: _builtins.int
     RETURN_SESSION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     batches: _builtins.int
     """How many batches `moments` gathers, for a pooled session's tally. 0 means 1."""
     return_session: _builtins.bool
     """Whether to return the session too."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    sequence: _builtins.int
+    """As in ForwardRequest."""
     @_builtins.property
     def session(self) -> _session_pb2.SessionRef:
         """Which one."""
@@ -425,13 +428,19 @@ class ObserveRequest(_message.Message):
         sync: _session_pb2.Sync | None = ...,
         return_session: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        sequence: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes", "batch", b"batch", "mask", b"mask", "moments", b"moments", "session", b"session", "sync", b"sync", "x", b"x"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sequence", b"_sequence", "axes", b"axes", "batch", b"batch", "mask", b"mask", "moments", b"moments", "sequence", b"sequence", "session", b"session", "sync", b"sync", "x", b"x"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes", "batch", b"batch", "batches", b"batches", "mask", b"mask", "moments", b"moments", "request_id", b"request_id", "return_session", b"return_session", "session", b"session", "sync", b"sync", "x", b"x"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequence", b"_sequence", "axes", b"axes", "batch", b"batch", "batches", b"batches", "mask", b"mask", "moments", b"moments", "request_id", b"request_id", "return_session", b"return_session", "sequence", b"sequence", "session", b"session", "sync", b"sync", "x", b"x"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__sequence: _TypeAlias = _typing.Literal["sequence"]  # noqa: Y015
+    _WhichOneofArgType__sequence: _TypeAlias = _typing.Literal["_sequence", b"_sequence"]  # noqa: Y015
     _WhichOneofReturnType_batch: _TypeAlias = _typing.Literal["x", "moments"]  # noqa: Y015
     _WhichOneofArgType_batch: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sequence) -> _WhichOneofReturnType__sequence | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_batch) -> _WhichOneofReturnType_batch | None: ...
 
 Global___ObserveRequest: _TypeAlias = ObserveRequest  # noqa: Y015
@@ -471,6 +480,137 @@ class ObserveResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ObserveResponse: _TypeAlias = ObserveResponse  # noqa: Y015
+
+@_typing.final
+class Observation(_message.Message):
+    """One layer's part of an ObserveMany."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    AVERAGING_FIELD_NUMBER: _builtins.int
+    DECAY_FIELD_NUMBER: _builtins.int
+    KNOWN_VERSION_FIELD_NUMBER: _builtins.int
+    layer: _builtins.str
+    """The layer's name."""
+    id: _builtins.str
+    """The session's id."""
+    epoch: _builtins.int
+    """The session's epoch when the moments were gathered. In any other they are discarded."""
+    channels: _builtins.int
+    """How many channels the session has."""
+    batches: _builtins.int
+    """How many batches the moments gather, for a pooled session's tally. 0 means 1."""
+    averaging: _session_pb2.Averaging.ValueType
+    """For this batch only, in place of the session's."""
+    decay: _builtins.float
+    """For this batch only, in place of the session's."""
+    known_version: _builtins.int
+    """The session is returned unless this observation is its only write since this version."""
+    @_builtins.property
+    def count(self) -> _tensor_pb2.Count:
+        """The values in each channel. Unequal counts are listed flat."""
+
+    def __init__(
+        self,
+        *,
+        layer: _builtins.str = ...,
+        id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        channels: _builtins.int = ...,
+        count: _tensor_pb2.Count | None = ...,
+        batches: _builtins.int = ...,
+        averaging: _session_pb2.Averaging.ValueType = ...,
+        decay: _builtins.float | None = ...,
+        known_version: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decay", b"_decay", "_known_version", b"_known_version", "count", b"count", "decay", b"decay", "known_version", b"known_version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decay", b"_decay", "_known_version", b"_known_version", "averaging", b"averaging", "batches", b"batches", "channels", b"channels", "count", b"count", "decay", b"decay", "epoch", b"epoch", "id", b"id", "known_version", b"known_version", "layer", b"layer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__decay: _TypeAlias = _typing.Literal["decay"]  # noqa: Y015
+    _WhichOneofArgType__decay: _TypeAlias = _typing.Literal["_decay", b"_decay"]  # noqa: Y015
+    _WhichOneofReturnType__known_version: _TypeAlias = _typing.Literal["known_version"]  # noqa: Y015
+    _WhichOneofArgType__known_version: _TypeAlias = _typing.Literal["_known_version", b"_known_version"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__decay) -> _WhichOneofReturnType__decay | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__known_version) -> _WhichOneofReturnType__known_version | None: ...
+
+Global___Observation: _TypeAlias = Observation  # noqa: Y015
+
+@_typing.final
+class ObserveManyRequest(_message.Message):
+    """The request of ObserveMany."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    OBSERVATIONS_FIELD_NUMBER: _builtins.int
+    MOMENTS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's name."""
+    request_id: _builtins.str
+    """Makes a retry safe."""
+    @_builtins.property
+    def observations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Observation]:
+        """Applied in order. A layer may come more than once."""
+
+    @_builtins.property
+    def moments(self) -> _tensor_pb2.Tensor:
+        """A float64 vector: for each observation in turn, its mean and then its biased variance."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        observations: _abc.Iterable[Global___Observation] | None = ...,
+        moments: _tensor_pb2.Tensor | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "moments", b"moments", "observations", b"observations", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObserveManyRequest: _TypeAlias = ObserveManyRequest  # noqa: Y015
+
+@_typing.final
+class ObserveManyResponse(_message.Message):
+    """The response of ObserveMany."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPDATES_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Update]:
+        """What each observation did."""
+
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Session]:
+        """The sessions as they are now, but for those that the caller knows and those that are deleted."""
+
+    def __init__(
+        self,
+        *,
+        updates: _abc.Iterable[_session_pb2.Update] | None = ...,
+        sessions: _abc.Iterable[_session_pb2.Session] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sessions", b"sessions", "updates", b"updates"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObserveManyResponse: _TypeAlias = ObserveManyResponse  # noqa: Y015
 
 @_typing.final
 class MergeRequest(_message.Message):
@@ -664,10 +804,19 @@ class Layer(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    IF_EPOCH_FIELD_NUMBER: _builtins.int
+    CONFIGURE_FIELD_NUMBER: _builtins.int
+    EPSILON_ASSUMED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The layer's name."""
     frozen: _builtins.bool
     """Freezes or unfreezes."""
+    if_epoch: _builtins.int
+    """Leaves an existing session as it is, unless this is its epoch."""
+    configure: _builtins.bool
+    """Changes an existing session's settings to `settings`, where they differ."""
+    epsilon_assumed: _builtins.bool
+    """Says that the epsilon which `settings` give a new session is a guess."""
     @_builtins.property
     def settings(self) -> _session_pb2.Settings:
         """Creates the session if it is absent, and must not contradict it otherwise."""
@@ -683,14 +832,22 @@ class Layer(_message.Message):
         settings: _session_pb2.Settings | None = ...,
         state: _session_pb2.State | None = ...,
         frozen: _builtins.bool | None = ...,
+        if_epoch: _builtins.int | None = ...,
+        configure: _builtins.bool = ...,
+        epsilon_assumed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "frozen", b"frozen", "settings", b"settings", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "_if_epoch", b"_if_epoch", "frozen", b"frozen", "if_epoch", b"if_epoch", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "frozen", b"frozen", "name", b"name", "settings", b"settings", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "_if_epoch", b"_if_epoch", "configure", b"configure", "epsilon_assumed", b"epsilon_assumed", "frozen", b"frozen", "if_epoch", b"if_epoch", "name", b"name", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frozen: _TypeAlias = _typing.Literal["frozen"]  # noqa: Y015
     _WhichOneofArgType__frozen: _TypeAlias = _typing.Literal["_frozen", b"_frozen"]  # noqa: Y015
+    _WhichOneofReturnType__if_epoch: _TypeAlias = _typing.Literal["if_epoch"]  # noqa: Y015
+    _WhichOneofArgType__if_epoch: _TypeAlias = _typing.Literal["_if_epoch", b"_if_epoch"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frozen) -> _WhichOneofReturnType__frozen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_epoch) -> _WhichOneofReturnType__if_epoch | None: ...
 
 Global___Layer: _TypeAlias = Layer  # noqa: Y015
 

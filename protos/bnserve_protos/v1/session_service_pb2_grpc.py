@@ -31,7 +31,7 @@ class SessionServiceStub(object):
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     def __init__(self, channel):
@@ -69,6 +69,11 @@ class SessionServiceStub(object):
                 '/bnserve.v1.SessionService/Observe',
                 request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveRequest.SerializeToString,
                 response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveResponse.FromString,
+                _registered_method=True)
+        self.ObserveMany = channel.unary_unary(
+                '/bnserve.v1.SessionService/ObserveMany',
+                request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyResponse.FromString,
                 _registered_method=True)
         self.Merge = channel.unary_unary(
                 '/bnserve.v1.SessionService/Merge',
@@ -108,7 +113,7 @@ class SessionServiceServicer(object):
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     def CreateSession(self, request, context):
@@ -148,6 +153,13 @@ class SessionServiceServicer(object):
 
     def Observe(self, request, context):
         """Updates the running statistics from a batch or its moments, and returns no tensor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ObserveMany(self, request, context):
+        """Applies moments that a client has gathered to any of a model's layers, in one commit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +240,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveRequest.FromString,
                     response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveResponse.SerializeToString,
             ),
+            'ObserveMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.ObserveMany,
+                    request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyResponse.SerializeToString,
+            ),
             'Merge': grpc.unary_unary_rpc_method_handler(
                     servicer.Merge,
                     request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.MergeRequest.FromString,
@@ -272,7 +289,7 @@ class SessionService(object):
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     @staticmethod
@@ -427,6 +444,33 @@ class SessionService(object):
             '/bnserve.v1.SessionService/Observe',
             bnserve__protos_dot_v1_dot_session__service__pb2.ObserveRequest.SerializeToString,
             bnserve__protos_dot_v1_dot_session__service__pb2.ObserveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ObserveMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/ObserveMany',
+            bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_session__service__pb2.ObserveManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,7 +32,7 @@ class SessionServiceStub:
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     @_typing.overload
@@ -51,6 +51,8 @@ class SessionServiceStub:
     """Deletes a session."""
     Observe: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ObserveRequest, _session_service_pb2.ObserveResponse]
     """Updates the running statistics from a batch or its moments, and returns no tensor."""
+    ObserveMany: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ObserveManyRequest, _session_service_pb2.ObserveManyResponse]
+    """Applies moments that a client has gathered to any of a model's layers, in one commit."""
     Merge: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.MergeRequest, _session_service_pb2.MergeResponse]
     """Adds up one round's moments or gradient sums over its ranks, and updates nothing."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.GetModelRequest, _session_service_pb2.GetModelResponse]
@@ -71,7 +73,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -87,6 +89,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Deletes a session."""
     Observe: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ObserveRequest, _session_service_pb2.ObserveResponse]  # type: ignore[assignment]
     """Updates the running statistics from a batch or its moments, and returns no tensor."""
+    ObserveMany: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ObserveManyRequest, _session_service_pb2.ObserveManyResponse]  # type: ignore[assignment]
+    """Applies moments that a client has gathered to any of a model's layers, in one commit."""
     Merge: _aio.UnaryUnaryMultiCallable[_session_service_pb2.MergeRequest, _session_service_pb2.MergeResponse]  # type: ignore[assignment]
     """Adds up one round's moments or gradient sums over its ranks, and updates nothing."""
     GetModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.GetModelRequest, _session_service_pb2.GetModelResponse]  # type: ignore[assignment]
@@ -106,7 +110,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     Every write is durable before it is answered, and takes a `request_id`. Sent again with the same
     id while the server remembers it (OpenResponse.retention), a write changes nothing and gets its
     first answer; with other data it is ABORTED. Ids belong to the session, or to the model for a
-    model-wide write. A write with no id is not safe to retry.
+    model-wide write. A write with neither an id nor a `Call.write` is not safe to retry.
     """
 
     @_abc_1.abstractmethod
@@ -156,6 +160,14 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.ObserveResponse, _abc.Awaitable[_session_service_pb2.ObserveResponse]]:
         """Updates the running statistics from a batch or its moments, and returns no tensor."""
+
+    @_abc_1.abstractmethod
+    def ObserveMany(
+        self,
+        request: _session_service_pb2.ObserveManyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.ObserveManyResponse, _abc.Awaitable[_session_service_pb2.ObserveManyResponse]]:
+        """Applies moments that a client has gathered to any of a model's layers, in one commit."""
 
     @_abc_1.abstractmethod
     def Merge(

@@ -151,6 +151,7 @@ class _Stream:
         if not request.HasField("open"):
             raise invalid("request", "one that this server knows", None)
         response.retention = self._core.config.retention_seconds
+        response.numbers_writes = True
         if request.open.shared_memory and is_local(self._context.peer()):
             self._lent.shared.open(response)
 

@@ -54,6 +54,10 @@ class StreamCall(Exchange):
         self._spare: int | None = None
         self._output: Array | None = None
 
+    @property
+    def number(self) -> pb.WriteNumber | None:
+        return self._message.write if self._message.HasField("write") else None
+
     def release(self, nbytes: int | None = None) -> None:
         if nbytes is None:
             self._output = self.writer.shared_output = None
