@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The examples of the manual and of earlier manuals run, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def pages(root):
+    return sorted([*root.glob("*.md"), *root.glob("docs/*.md")])
 
 
 def examples(page):
@@ -20,9 +23,17 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
-)
+def pages_with_examples():
+    """Yield today's pages, and those of earlier releases whose examples have changed since."""
+    seen = [[]]
+    for page in [*pages(ROOT), *sorted(ROOT.glob("tests/fixtures/*/manual/*.md"))]:
+        if examples(page) not in seen:
+            seen.append(examples(page))
+            marks = [pytest.mark.quick] if page.name == "README.md" else []
+            yield pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_a_pages_examples_run_in_order(page, start_server, tmp_path):
     script = tmp_path / "examples.py"
     script.write_text("\n".join(examples(page)).replace("localhost:50051", start_server().address))
@@ -32,7 +43,7 @@ def test_a_pages_examples_run_in_order(page, start_server, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages(ROOT), ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
