@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 PROTOS := $(wildcard protos/bnserve_protos/*/*.proto)
 
-.PHONY: demo test lint stubs check-stubs bench soak test-gpu
+.PHONY: demo test test-oldest test-conda lint stubs check-stubs bench soak test-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest
+
+# The other files are left out by name, as some import what these environments lack.
+QUICK = -m quick $(shell grep -rl --include='test_*.py' mark.quick tests)
+
+test-oldest test-conda: test-%: $(VENV)-%/.ready
+	$(VENV)-$*/bin/pytest $(QUICK)
 
 lint: $(VENV)/.dev check-stubs
 	$(BIN)/ruff check .
@@ -64,6 +70,18 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -c constraints.txt -e '.[dev]'
 	@# Its own requirements would downgrade ml_dtypes, which it works well without.
 	$(PIP) -c constraints.txt --no-deps tritonclient
+	touch $@
+
+$(VENV)-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python .ci/oldest.py > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e '.[quick]'
+	touch $@
+
+# conda-forge builds Python for old systems, so it lacks some of `os` and `fcntl`.
+$(VENV)-conda/.ready: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python pip
+	$(@D)/bin/pip install --quiet -e '.[quick]'
 	touch $@
 
 # Triton's wheel needs NumPy 1.

@@ -10,6 +10,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import bnserve
@@ -41,7 +42,7 @@ def cli(*arguments, **options):
 class ServerProcess:
     """`bnserve serve` with `options` as its flags. A restart keeps the store and the ports."""
 
-    def __init__(self, folder, *, prefix=(), env=None, **options):
+    def __init__(self, folder, *, prefix=(), env=None, movable_clock=False, **options):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.log = self.folder / "server.log"
@@ -54,6 +55,11 @@ class ServerProcess:
         } | options
         self.prefix, self.env = list(prefix), os.environ | (env or {})
         self.process = None
+        if movable_clock:
+            (clock := self.folder / "clock").write_bytes(bytes(8))
+            paths = [str(Path(__file__).with_name("clock")), self.env.get("PYTHONPATH")]
+            self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            self.env["CLOCK_OFFSET_FILE"] = str(clock)
 
     def __enter__(self):
         return self.start()
@@ -97,6 +103,19 @@ class ServerProcess:
         self.kill()
         return self.start()
 
+    def move_clock(self, seconds):
+        """Make the wall clock of a server with a `movable_clock` jump, for good."""
+        np.memmap(self.env["CLOCK_OFFSET_FILE"], np.int64)[0] += seconds
+
+    def outlast_retention(self, hurry=lambda: None):
+        """Call `hurry`, and wait until the server has forgotten every request id from before."""
+        with self.connect() as client:
+            bn = client.session("retention", channels=1)
+            first = bn.set(bias=[1.0], request_id=bn.id)
+            hurry()
+            wait_until(lambda: bn.set(bias=[1.0], request_id=bn.id) > first)
+            bn.delete()
+
     def connect(self, **options):
         return bnserve.connect(self.address, **options)
 
@@ -122,6 +141,10 @@ class ServerProcess:
         """Bytes, from /proc: VmRSS now, or VmHWM at the peak."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+    def store_bytes(self):
+        """The size of a SQLite store, with its log."""
+        return sum(file.stat().st_size for file in self.folder.glob("store.sqlite*"))
 
     def descriptors(self):
         return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))

@@ -7,6 +7,8 @@ import bnserve
 from tests import history, reference
 from tests.reference import assert_within
 
+pytestmark = pytest.mark.quick
+
 
 def batches(*sizes):
     rng = np.random.default_rng(0)

@@ -11,6 +11,8 @@ import bnserve_server
 
 X = np.array([[9.0], [11.0]])
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_session_without_channels_must_exist(any_client, model):
     with pytest.raises(bnserve.NotFound, match="give its channels") as raised:

@@ -11,6 +11,8 @@ import pytest
 import bnserve
 from tests.servers import wait_until
 
+pytestmark = pytest.mark.quick
+
 
 def batches(count, shape=(4, 3)):
     rng = np.random.default_rng(0)

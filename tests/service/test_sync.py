@@ -11,6 +11,8 @@ from bnserve import Sync
 from tests import reference
 from tests.servers import wait_until
 
+pytestmark = pytest.mark.quick
+
 
 def together(step, size):
     with ThreadPoolExecutor(size) as threads:
