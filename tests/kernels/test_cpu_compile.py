@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import bnserve_kernels
+from bnserve_kernels import cache
 from bnserve_kernels.cpu.compile import cache_folder
+from bnserve_kernels.device import load
 
 HERE = Path(__file__).parent
 REPORT = """
@@ -61,3 +63,16 @@ def test_the_cache_follows_the_formulas_and_is_not_needed(tmp_path):
     homeless = start("-c", REPORT, NUMBA_CACHE_DIR=formulas / "cache")
     assert report(edited) == ["True", "False", "2.0"]
     assert report(homeless) == ["True", "False", "1.0"]
+
+
+def test_a_cache_file_with_a_block_of_zeros_is_compiled_again(tmp_path):
+    load("cpu").warm()
+    folder = shutil.copytree(cache_folder(), tmp_path / "bnserve" / cache_folder().name)
+    file = min(folder.glob("*.nbc"), key=lambda file: file.stat().st_size)
+    whole = file.read_bytes()
+    for start_at in reversed(range(0, len(whole), 4096)):
+        file.write_bytes(whole[:start_at] + bytes(4096) + whole[start_at + 4096 :])
+        assert cache.read(file) is None
+
+    assert report(start("-c", REPORT, NUMBA_CACHE_DIR=tmp_path)) == ["True", "False", "1.0"]
+    assert cache.read(file) is not None

@@ -7,6 +7,7 @@ A `primitive` emits LLVM instructions.
 
 import contextlib
 import functools
+import hashlib
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import caching, cgutils, registry
+from numba.core import caching, cgutils, registry, serialize
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, overload
 
@@ -174,11 +175,33 @@ class _Locator(caching.UserWideCacheLocator):  # type: ignore[misc]
         return cache_folder().name
 
 
+class _Files:
+    """One checksummed file for each compiled function, in place of Numba's unchecked two."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__name__}"
+
+    def load(self, key: object) -> Any:
+        data = cache.read(self._path(key))
+        return data and pickle.loads(data)
+
+    def save(self, key: object, compiled: object) -> None:
+        cache.write(self._path(key), serialize.dumps(compiled))
+
+    def _path(self, key: object) -> Path:
+        variant = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return cache_folder() / f"{self._name}-{variant}.nbc"
+
+
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     """Numba's cache, in our folder. One that is unwritable or damaged costs only a compilation."""
 
     class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
         _locator_classes = (_Locator,)
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(function)
+
     def _guard_against_spurious_io_errors(self) -> contextlib.suppress:
-        return contextlib.suppress(OSError, EOFError, pickle.UnpicklingError)
+        return contextlib.suppress(OSError)
