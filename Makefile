@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+# Each file stays in one process, where its tests share servers.
+PARALLEL ?= --numprocesses 2 --dist loadfile
 PROTOS := $(wildcard protos/bnserve_protos/*/*.proto)
 
 .PHONY: demo test test-oldest test-conda lint stubs check-stubs bench soak test-gpu
@@ -10,13 +12,13 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 # The other files are left out by name, as some import what these environments lack.
 QUICK = -m quick $(shell grep -rl --include='test_*.py' mark.quick tests)
 
 test-oldest test-conda: test-%: $(VENV)-%/.ready
-	$(VENV)-$*/bin/pytest $(QUICK)
+	$(VENV)-$*/bin/pytest $(PARALLEL) $(QUICK)
 
 lint: $(VENV)/.dev check-stubs
 	$(BIN)/ruff check .

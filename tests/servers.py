@@ -1,5 +1,6 @@
 """Real server processes for tests and benchmarks."""
 
+import contextlib
 import json
 import os
 import signal
@@ -23,6 +24,18 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def reserved(address):
+    """Keep a loopback port from programs that ask for any free one. A server can still take it."""
+    host, _, port = address.rpartition(":")
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if host == "127.0.0.1":
+            with contextlib.suppress(OSError):
+                holder.bind((host, int(port)))
+        yield
 
 
 def wait_until(condition, seconds=30):
@@ -79,11 +92,17 @@ class ServerProcess:
         return self.process.pid
 
     def start(self):
-        with self.log.open("a") as log:
+        with (
+            self.log.open("a") as log,
+            reserved(self.options["listen"]),
+            reserved(self.options["metrics"] or "off"),
+        ):
             seen = len(self.events("serving"))
             command = [*self.prefix, *COMMAND, "serve", *self.flags]
             self.process = subprocess.Popen(command, stderr=log, env=self.env)
-        wait_until(lambda: self.events("serving")[seen:] or self.process.poll() is not None, 180)
+            wait_until(
+                lambda: self.events("serving")[seen:] or self.process.poll() is not None, 180
+            )
         assert self.process.poll() is None, self.log.read_text()
         serving = self.events("serving")[-1]
         self.address = self.options["listen"] = serving["address"]
