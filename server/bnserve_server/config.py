@@ -23,6 +23,11 @@ def _limit(default: Any, text: str, *, size: bool = False, least: float = 1) -> 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     listen: str = _option("127.0.0.1:50051", "HOST:PORT or unix:PATH for gRPC.")
+    direct: str | None = _option(
+        None,
+        "HOST:PORT for the direct channel, which is faster than gRPC, or 'off'. By default a "
+        "server on loopback picks a loopback port, and any other opens none.",
+    )
     metrics: str = _option(
         "127.0.0.1:9464", "HOST:PORT for /metrics, /healthz and /readyz, or 'off'."
     )

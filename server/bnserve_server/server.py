@@ -63,6 +63,7 @@ async def running(config: Config) -> AsyncIterator[Server]:
             logging.INFO,
             "serving",
             address=listener.address,
+            direct=listener.direct_address or "off",
             metrics=metrics_address or "off",
             store=database.location,
             device=device,

@@ -93,8 +93,8 @@ class _Barrage:
         return self._unary[request.DESCRIPTOR].future(data, timeout=_HANG_SECONDS)
 
     def _stream(self):
-        carrier = self._random.choice(raw.CARRIERS)
-        with raw.RawStream(self._channel, carrier, timeout=_HANG_SECONDS) as stream:
+        kind = self._random.choice(raw.CHANNELS)
+        with raw.RawStream(self._channel, kind, timeout=_HANG_SECONDS) as stream:
             memory = stream.shared_memory()
             # Earlier nonsense may rightly have deleted the victim, or changed its channels.
             assert not stream.ask(self._repair).HasField("failure")

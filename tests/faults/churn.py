@@ -16,8 +16,8 @@ def one_round(server, chance):
         with server.connect(shared_memory=shared_memory) as client:
             _finished_work(client, chance)
         _abandoned_work(server, shared_memory, chance)
-    for carrier in raw.CARRIERS:
-        _cancelled_streams(server, carrier, chance)
+    for kind in raw.CHANNELS:
+        _cancelled_streams(server, kind, chance)
     _cancelled_unary_calls(server, chance)
 
 
@@ -43,13 +43,13 @@ def _abandoned_work(server, shared_memory, chance):
                 bn.forward(x, training=True)
 
 
-def _cancelled_streams(server, carrier, chance):
+def _cancelled_streams(server, kind, chance):
     update = {"session": {"model": MODEL}, "training": True, "keep": True}
     sync = {"group": chance.randbytes(8).hex(), "size": 2, "timeout": 1}
     with (
-        crowds.staller(server, carrier, 2 * MiB, **update),
-        crowds.staller(server, carrier, 2 * MiB, sync=sync, **update) as rank,
-        crowds.never_reader(server, carrier, calls=4),
+        crowds.staller(server, kind, 2 * MiB, **update),
+        crowds.staller(server, kind, 2 * MiB, sync=sync, **update) as rank,
+        crowds.never_reader(server, kind, calls=4),
     ):
         rank.send(chunk=bytes(MiB))
         time.sleep(chance.uniform(0, 0.03))

@@ -57,18 +57,18 @@ def flood(server, connections, messages, nbytes):
 
 
 @contextlib.contextmanager
-def staller(server, carrier="grpc", nbytes=8 * MiB, **fields):
+def staller(server, kind="grpc", nbytes=8 * MiB, **fields):
     """A stream that sends half of a tensor, and then nothing."""
-    with raw.stream(server, carrier) as stream:
+    with raw.stream(server, kind) as stream:
         stream.send(raw.chunked_forward((nbytes // 8, 2), **fields))
         stream.send_chunks(ramp(nbytes // 2).tobytes())
         yield stream
 
 
 @contextlib.contextmanager
-def never_reader(server, carrier="grpc", calls=40):
+def never_reader(server, kind="grpc", calls=40):
     """A stream that asks for a MiB of output in each call, and reads none."""
-    with raw.stream(server, carrier) as stream:
+    with raw.stream(server, kind) as stream:
         frame = pb.StreamRequest(calls=[raw.chunked_forward((MiB // 8, 2))], chunk=bytes(MiB))
         for data in [frame.SerializeToString()] * calls:
             stream.send_bytes(data)
@@ -80,5 +80,5 @@ def idle_streams(server, count):
     """Streams that have been opened, as a client's are, and then carry nothing."""
     with contextlib.ExitStack() as stack:
         for index in range(count):
-            stack.enter_context(raw.stream(server, raw.CARRIERS[index % 2])).offer()
+            stack.enter_context(raw.stream(server, raw.CHANNELS[index % 3])).offers()
         yield

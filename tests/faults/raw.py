@@ -1,23 +1,22 @@
 """A Stream driven frame by frame, for what the client would never send."""
 
 import contextlib
-import io
 import math
-import os
 import queue
+import socket
 import threading
-from pathlib import Path
 
 import grpc
 import numpy as np
 
+import bnserve
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import shared_memory
+from bnserve_protos.wire import frames, shared_memory
 from bnserve_protos.wire.channel import STREAM_METHOD
-from bnserve_protos.wire.shared_memory import FRAME_LENGTH
+from bnserve_protos.wire.sockets import HEADER
 
 MiB = 1 << 20
-CARRIERS = ("grpc", "pipes")
+CHANNELS = ("grpc", "unix", "tcp")
 
 
 def channel(server):
@@ -27,7 +26,28 @@ def channel(server):
         "grpc.http2.bdp_probe": 0,
         "grpc.max_receive_message_length": -1,
     }
-    return grpc.insecure_channel(server.address, list(options.items()))
+    connection = grpc.insecure_channel(server.address, list(options.items()))
+    connection.port = server.address.rpartition(":")[2]
+    return connection
+
+
+def dial(offer):
+    """A socket that is connected to the place of a direct offer, and has sent nothing."""
+    sock = socket.socket(socket.AF_UNIX if offer.unix else socket.AF_INET)
+    sock.connect(f"\0{offer.unix}" if offer.unix else ("127.0.0.1", offer.port))
+    if offer.port:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def framed(data):
+    """A gRPC message as a frame of the direct channel. One that cannot be parsed has no chunk."""
+    try:
+        frame, chunk = frames.unpack(pb.StreamRequest, data)
+    except bnserve.InvalidArgument:
+        return HEADER.pack(len(data), 0) + data
+    frame.ClearField("chunk")
+    return HEADER.pack(frame.ByteSize(), len(chunk)) + frame.SerializeToString() + chunk
 
 
 def dtype_code(dtype):
@@ -55,15 +75,16 @@ def reserved(server):
 
 
 class RawStream:
-    """Sending never blocks. With the `carrier` "pipes" it moves there as soon as it is open."""
+    """Sending never blocks. With the `kind` "unix" or "tcp" it moves to that direct channel."""
 
-    def __init__(self, channel, carrier="grpc", path=STREAM_METHOD, **options):
+    def __init__(self, channel, kind="grpc", path=STREAM_METHOD, **options):
         self._frames = self._lifeline = queue.SimpleQueue()
         method = channel.stream_stream(path, None, pb.StreamResponse.FromString)
         self.rpc = self._responses = method(iter(self._frames.get, None), **options)
-        self.ends = None
-        if carrier == "pipes":
-            self._move_to_pipes()
+        self._port, self._offers = getattr(channel, "port", ""), None
+        self._socket = self._memory = None
+        if kind != "grpc":
+            self._move_to(kind)
 
     def __enter__(self):
         return self
@@ -72,17 +93,21 @@ class RawStream:
         self.rpc.cancel()
         self._frames.put(None)
         self._lifeline.put(None)
-        if self.ends:
-            for end in self.ends:
-                end.close()
+        if self._socket:
+            with self._socket, contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+        if self._memory:
+            self._memory.close()
 
     def send(self, *calls, **fields):
         self.send_bytes(pb.StreamRequest(calls=calls, **fields).SerializeToString())
 
-    def send_bytes(self, frame, length=None):
-        """In a pipe a frame can claim another `length` than it has."""
-        is_piped = self._frames is not self._lifeline
-        self._frames.put(FRAME_LENGTH.pack(length or len(frame)) + frame if is_piped else frame)
+    def send_bytes(self, frame):
+        self._frames.put(frame if self._frames is self._lifeline else framed(frame))
+
+    def send_unframed(self, data):
+        """Put any bytes on the direct channel."""
+        self._frames.put(data)
 
     def send_chunks(self, data):
         for start in range(0, len(data), MiB):
@@ -101,13 +126,18 @@ class RawStream:
                 found += frame.replies
         return found
 
-    def offer(self):
-        return self.ask(pb.Call(open=pb.OpenRequest(shared_memory=True))).open.shared_memory
+    def offers(self):
+        """The stream's direct offers, by "unix" and "tcp"."""
+        if self._offers is None:
+            request = pb.OpenRequest(shared_memory=True, direct={"ports": [self._port]})
+            offers = self.ask(pb.Call(open=request)).open.direct
+            self._offers = {"unix" if offer.unix else "tcp": offer for offer in offers}
+        return self._offers
 
     def shared_memory(self):
-        if self.ends is None:
-            self.ends = shared_memory.attach(self.offer())
-        return self.ends.memory
+        if self._memory is None:
+            self._memory = shared_memory.attach(*self._redeem("unix"))
+        return self._memory
 
     def ending(self):
         """The status that the server ends the stream with, once all before it has been read."""
@@ -115,37 +145,51 @@ class RawStream:
         return self.rpc.code(), self.rpc.details()
 
     def hang_up(self):
-        """Send no more, on the pipe either: a garbled frame may have moved the server to it."""
+        """Send no more, on the socket either: a garbled frame may have moved the server to it."""
         self._frames.put(None)
-        if self.ends:
-            self.ends.outgoing.close()
+        if self._socket and self._frames is self._lifeline:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
 
-    def _move_to_pipes(self):
+    def _redeem(self, kind):
+        offer = self.offers()[kind]
+        earlier, self._socket = self._socket, dial(offer)
+        self._socket.sendall(offer.ticket)
+        proof, descriptors, *_ = socket.recv_fds(self._socket, 64, 1)
+        assert proof == offer.proof
+        if earlier:
+            earlier.close()
+        return descriptors
+
+    def _move_to(self, kind):
         self.shared_memory()
-        self.send(use_pipes=True)
-        self._frames, self._responses = queue.SimpleQueue(), self._read_pipe()
-        # Opened to write alone, so that a writer is let go when the server closes its end.
-        pipe = Path(f"/proc/self/fd/{self.ends.outgoing.fileno()}").open("wb")  # noqa: SIM115
-        self.ends.outgoing.close()
-        threading.Thread(target=self._write_pipe, args=(pipe,), daemon=True).start()
+        if kind == "tcp":
+            self._redeem(kind)
+        self.send(use_direct=True)
+        self._frames, self._responses = queue.SimpleQueue(), self._read_socket()
+        threading.Thread(target=self._write_socket, args=(self._socket.dup(),), daemon=True).start()
 
-    def _write_pipe(self, pipe):
-        with contextlib.suppress(BrokenPipeError), pipe:
+    def _write_socket(self, sock):
+        with contextlib.suppress(OSError), sock:
             for data in iter(self._frames.get, None):
-                pipe.write(data)
-                pipe.flush()
+                sock.sendall(data)
+            sock.shutdown(socket.SHUT_WR)
 
-    def _read_pipe(self):
-        os.set_blocking(self.ends.incoming.fileno(), True)
-        pipe = io.BufferedReader(self.ends.incoming)
-        while len(head := pipe.read(FRAME_LENGTH.size)) == FRAME_LENGTH.size:
-            (length,) = FRAME_LENGTH.unpack(head)
-            if len(data := pipe.read(length)) == length:
-                yield pb.StreamResponse.FromString(data)
+    def _read_socket(self):
+        with contextlib.suppress(ConnectionError):
+            while len(head := self._receive(HEADER.size)) == HEADER.size:
+                length, chunk_length = HEADER.unpack(head)
+                if len(data := self._receive(length + chunk_length)) == length + chunk_length:
+                    frame = pb.StreamResponse.FromString(data[:length])
+                    frame.chunk = data[length:]
+                    yield frame
+
+    def _receive(self, nbytes):
+        return self._socket.recv(nbytes, socket.MSG_WAITALL) if nbytes else b""
 
 
 @contextlib.contextmanager
-def stream(server, carrier="grpc", **options):
+def stream(server, kind="grpc", **options):
     """A stream with a connection to itself."""
-    with channel(server) as connection, RawStream(connection, carrier, **options) as opened:
+    with channel(server) as connection, RawStream(connection, kind, **options) as opened:
         yield opened

@@ -43,16 +43,16 @@ def evictions(server, kind):
     return server.metric("bnserve_evictions_total", kind=kind)
 
 
-@pytest.mark.parametrize("carrier", raw.CARRIERS)
-def test_a_header_that_declares_a_terabyte_is_refused_with_no_wait(server, small, carrier):
+@pytest.mark.parametrize("kind", raw.CHANNELS)
+def test_a_header_that_declares_a_terabyte_is_refused_with_no_wait(server, small, kind):
     for refuser, reason in ((server, "MAX_TENSOR_BYTES"), (small, "MEMORY_BUDGET")):
         # A call that waited for room would outlast this deadline.
-        with raw.stream(refuser, carrier, timeout=20) as stream:
+        with raw.stream(refuser, kind, timeout=20) as stream:
             assert stream.ask(raw.chunked_forward((1 << 37, 2))).failure.reason == reason
             assert stream.ask(pb.Call(list_models={})).HasField("list_models")
 
 
-@pytest.mark.parametrize("transport", ["stream", "shared_memory"])
+@pytest.mark.parametrize("transport", ["stream", "direct", "shared_memory"])
 def test_ten_times_the_budget_waits_or_is_refused(start_server, transport):
     server = start_server(memory_budget=BUDGET)
     idle = server.memory()
@@ -122,10 +122,10 @@ def test_ranks_that_wait_never_keep_the_last_one_out(small, model, shared_memory
 def test_a_staller_and_a_never_reader_hold_up_nobody_else(small, model):
     with contextlib.ExitStack() as stack, small.connect(timeout=20) as client:
         bn = client.session(model, channels=2)
-        for carrier in raw.CARRIERS:
+        for kind in ("grpc", "tcp"):
             update = {"session": {"model": model}, "training": True}
-            stack.enter_context(crowds.staller(small, carrier, 4 * MiB, **update))
-            stack.enter_context(crowds.never_reader(small, carrier, calls=80))
+            stack.enter_context(crowds.staller(small, kind, 4 * MiB, **update))
+            stack.enter_context(crowds.never_reader(small, kind, calls=80))
         wait_until(lambda: raw.reserved(small) >= 24 * MiB)
 
         assert bn.forward(crowds.ramp(4 * MiB), training=True).version == 1
@@ -133,12 +133,12 @@ def test_a_staller_and_a_never_reader_hold_up_nobody_else(small, model):
     wait_until(lambda: is_at_rest(small))
 
 
-@pytest.mark.parametrize("carrier", raw.CARRIERS)
-def test_a_staller_and_a_never_reader_are_cancelled_and_an_idle_stream_is_not(impatient, carrier):
+@pytest.mark.parametrize("kind", raw.CHANNELS)
+def test_a_staller_and_a_never_reader_are_cancelled_and_an_idle_stream_is_not(impatient, kind):
     with (
-        raw.stream(impatient, carrier) as idle,
-        crowds.staller(impatient, carrier) as staller,
-        crowds.never_reader(impatient, carrier) as deaf,
+        raw.stream(impatient, kind) as idle,
+        crowds.staller(impatient, kind) as staller,
+        crowds.never_reader(impatient, kind) as deaf,
     ):
         assert staller.ending() == (
             STALLED,

@@ -79,7 +79,7 @@ def test_names_cannot_be_allowed_to_outgrow_an_index(tmp_path):
         bnserve_server.serve(tmp_path / "store", max_name_bytes=801).__enter__()
 
 
-@pytest.mark.parametrize("transport", ["stream", "shared_memory"])
+@pytest.mark.parametrize("transport", ["stream", "direct", "shared_memory"])
 def test_a_tensor_may_reach_its_limit_and_not_pass_it(server, transport):
     with TRANSPORTS[transport](server.address) as client:
         with over("max_tensor_bytes"):
@@ -99,10 +99,10 @@ def test_a_large_message_is_pointed_to_the_stream(server):
         assert client.moments(crowds.ramp(4 * MiB - 64)).mean.tolist() == [10, 10]
 
 
-@pytest.mark.parametrize("carrier", raw.CARRIERS)
-def test_a_large_frame_ends_its_stream(server, carrier):
-    with raw.stream(server, carrier) as stream:
-        stream.send(chunk=bytes(4 * MiB))
+@pytest.mark.parametrize("kind", raw.CHANNELS)
+def test_a_large_frame_ends_its_stream(server, kind):
+    with raw.stream(server, kind) as stream:
+        stream.send(chunk=bytes(4 * MiB + 1))
         code, text = stream.ending()
     assert code == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert "--max-message-bytes" in text

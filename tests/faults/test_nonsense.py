@@ -8,6 +8,7 @@ import pytest
 
 import bnserve
 from bnserve_protos import v1 as pb
+from bnserve_protos.wire.sockets import HEADER
 from tests.faults import barrage, nonsense, raw
 from tests.faults.raw import MiB
 from tests.servers import wait_until
@@ -29,13 +30,13 @@ def test_the_requests_that_are_spoilt_start_out_valid(server, client):
     client.model(nonsense.VICTIM).delete()
 
 
-@pytest.mark.parametrize("carrier", raw.CARRIERS)
+@pytest.mark.parametrize("kind", raw.CHANNELS)
 @pytest.mark.parametrize("place", ["attachments", "output"])
-def test_places_outside_the_shared_memory_are_refused(server, client, model, carrier, place):
+def test_places_outside_the_shared_memory_are_refused(server, client, model, kind, place):
     bn = client.session(model, channels=2)
     request = {"x": raw.attached((4, 2)), "session": {"model": model}, "training": True}
     inside = {"size": 32, "shared_offset": 0}
-    with raw.stream(server, carrier) as stream:
+    with raw.stream(server, kind) as stream:
         size = len(stream.shared_memory())
         for offset in (size - 31, size, 2**63, 2**64 - 1):
             outside = {"size": 32, "shared_offset": offset}
@@ -47,29 +48,30 @@ def test_places_outside_the_shared_memory_are_refused(server, client, model, car
         assert stream.ask(call).forward.update.version == 1
 
 
-def test_shared_memory_and_pipes_cannot_be_used_unless_they_were_offered(server):
+def test_shared_memory_and_a_direct_channel_cannot_be_used_unless_they_were_offered(server):
     call = pb.Call(
         moments={"x": raw.attached((1, 1))}, attachments=[{"size": 4, "shared_offset": 0}]
     )
     with raw.stream(server) as stream:
         assert "0 bytes of shared memory" in stream.ask(call).failure.message
-        stream.send(use_pipes=True)
+        stream.send(use_direct=True)
         assert stream.ending()[0] == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_a_frame_in_a_pipe_that_claims_four_gibibytes_is_refused(server):
-    with raw.stream(server, "pipes") as stream:
-        stream.send_bytes(b"", length=2**32 - 1)
+@pytest.mark.parametrize("lengths", [(2**32 - 1, 0), (0, 2**32 - 1)])
+def test_a_direct_frame_that_claims_four_gibibytes_is_refused(server, lengths):
+    with raw.stream(server, "tcp") as stream:
+        stream.send_unframed(HEADER.pack(*lengths))
         assert stream.ending()[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-def test_streams_that_end_as_they_move_to_pipes_harm_no_other(server):
+def test_streams_that_end_as_they_move_to_a_direct_channel_harm_no_other(server):
     before = server.descriptors()
     with raw.channel(server) as channel:
         for step in range(100):
-            with raw.RawStream(channel, "pipes"):
+            with raw.RawStream(channel, raw.CHANNELS[1 + step % 2]):
                 time.sleep(step * 1e-5)
-            with raw.RawStream(channel, "pipes", timeout=20) as other:
+            with raw.RawStream(channel, "unix", timeout=20) as other:
                 assert other.ask(pb.Call(list_models={})).HasField("list_models")
     wait_until(lambda: server.descriptors() <= before)
 

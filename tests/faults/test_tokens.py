@@ -80,16 +80,16 @@ def test_the_examples_cover_every_method():
     assert requests == {method.request for method in METHODS}
 
 
-@pytest.mark.parametrize("carrier", ["unary", *raw.CARRIERS])
-def test_a_read_only_token_reads_everything_and_writes_nothing(server, channel, carrier):
+@pytest.mark.parametrize("kind", ["unary", *raw.CHANNELS])
+def test_a_read_only_token_reads_everything_and_writes_nothing(server, channel, kind):
     absent = {"session": {"model": "absent"}, "settings": {"channels": {"sizes": [1]}}}
     kept = {"x": raw.inline([[1.0]]), "keep": True}
     cases = [(example, needs_to_write(*next(iter(example.items())))) for example in EXAMPLES]
     cases += [({"create_session": absent}, True), ({"forward": kept}, True)]
-    with raw.RawStream(channel, carrier, metadata=bearing(READER)) as stream:
+    with raw.RawStream(channel, kind, metadata=bearing(READER)) as stream:
         for example, writes in cases:
             call, expected = pb.Call(**example), Code.PERMISSION_DENIED if writes else Code.OK
-            if carrier == "unary":
+            if kind == "unary":
                 assert unary(channel, getattr(call, *example), bearing(READER)) == expected, call
             else:
                 assert stream.ask(call).failure.code == expected.value[0], call

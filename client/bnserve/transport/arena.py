@@ -1,6 +1,7 @@
 """The client's allocator over one stream's shared memory."""
 
 import bisect
+import contextlib
 import mmap
 import threading
 import time
@@ -65,7 +66,9 @@ class Arena:
             top, self._recent = self._recent, self._blocks[-1][1] if self._blocks else 0
             if not self._is_open or top == self._touched:
                 return None
-            self._memory.madvise(mmap.MADV_REMOVE, top, self._touched - top)
+            # Where this is refused, as under gVisor, the pages stay and the server counts them.
+            with contextlib.suppress(OSError):
+                self._memory.madvise(mmap.MADV_REMOVE, top, self._touched - top)
             self._touched = top
             return top
 

@@ -1,11 +1,12 @@
 """A client's one connection, which outlasts the server's restarts.
 
 Every unanswered call is sent again on the next link, in its first order and with its first write
-number, so no write is lost or doubled. A caller that has the link to itself moves its own
-frames, which spares two changes of thread. At other times the connection's thread does.
+number, so no write is lost or doubled. A caller that has the link to itself moves its own frames,
+which spares two changes of thread. At other times the connection's thread does.
 """
 
 import itertools
+import math
 import os
 import secrets
 import threading
@@ -15,11 +16,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bnserve.transport import retry
+from bnserve.transport import ordering, retry
 from bnserve.transport.call import Answer, Call
+from bnserve.transport.channels import DirectChannel, GrpcChannel
+from bnserve.transport.dialer import Dialer
 from bnserve.transport.endpoint import Endpoint
-from bnserve.transport.grpc_stream import GrpcStream
-from bnserve.transport.link import Link
+from bnserve.transport.link import Calls, Link
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
 from bnserve_protos import v1 as pb
@@ -29,31 +31,37 @@ from bnserve_protos.wire.tensors import INLINE_BYTES, spec_of
 
 _TICK_SECONDS = 0.5
 _LINK_SECONDS = 60.0
-"""After this a link with no shared memory is renewed between calls, to find new replicas."""
+"""After this a link to one of several replicas is renewed between calls, to find new ones."""
 _IDLE_BUFFER_BYTES = 512 << 20
+_INTERRUPTED = Unavailable("the caller was interrupted")
 _RESENT = pb.Call(write=pb.WriteNumber(resent=True)).SerializeToString()
 """Appended to a serialized call, this sets that one field."""
 
 
 class Connection:
-    """Safe to share between threads."""
+    """Safe to share between threads. It belongs to the process that first uses it."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float, shared_memory: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, timeout: float, shared_memory: bool, dialer: Dialer | None = None
+    ) -> None:
         self.endpoint, self.timeout = endpoint, timeout
         self.released: deque[bytes] = deque()
         self._may_share = self._will_share = shared_memory
-        self._pid = os.getpid()
+        self._dialer = dialer or Dialer(endpoint)
+        self._pid: int | None = None
         self._pool = buffers.BufferPool(_IDLE_BUFFER_BYTES)
-        self._ids, self._writer = itertools.count(1), secrets.token_bytes(16)
+        self._ids, self._writer = itertools.count(1), b""
         self._backoff = retry.Backoff(endpoint.address)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._awaited: dict[int, Call] = {}
+        self._bulky: set[int] = set()
+        self._bypass: Connection | None = None
+        """Carries the calls that pass a bulky one."""
         self._link: Link | None = None
+        self._retired: list[Link] = []
         self._is_open = self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="bnserve-client", daemon=True)
-        buffers.keep_chunks_on_the_heap()
-        self._thread.start()
+        self._thread: threading.Thread | None = None
 
     @property
     def is_open(self) -> bool:
@@ -61,61 +69,86 @@ class Connection:
         return self._is_open
 
     def sibling(self) -> "Connection":
-        """Make a second connection to the same server, which shares nothing with this one."""
-        return Connection(self.endpoint, self.timeout, shared_memory=False)
+        """Make a second connection to the same server, whose calls wait for none of this one's."""
+        return Connection(self.endpoint, self.timeout, False, self._dialer)
 
     def submit(self, call: Call, deadline: float = 0.0) -> None:
         """Send `call`. Its `notify` runs, on any thread, once it has an `outcome`.
 
         A caller that will only wait for that can lend its thread until a monotonic `deadline`.
         """
-        self._require_same_process()
-        awaited, me = self._awaited, threading.get_ident()
+        if (self._bulky or self._bypass) and (bypass := self._bypass_for(call)):
+            bypass.submit(call, deadline)
+            return
+        try:
+            if link := self._queue(call, will_pump=bool(deadline)):
+                awaited, id = self._awaited, call.id
+                self._pump(link, lambda: id in awaited, deadline)
+        except KeyboardInterrupt:
+            # It may have come just before or after the pumping, and left the link taken.
+            with self._lock:
+                if (link := self._link) and link.pumper == threading.get_ident():
+                    link.pumper = None
+                    self._detach(link, None)
+            raise
+
+    def submit_polled(self, call: Call) -> int | None:
+        """Send `call` without blocking, for an event loop.
+
+        This may return a descriptor, which is the caller's to close. The caller then calls `poll`
+        whenever that is readable. Otherwise the connection's thread brings the outcome.
+        """
+        link = self._link
+        is_alone = not (self._awaited or (self._bypass and self._bypass._awaited))
+        if not (link and is_alone and ordering.is_quick(call)):
+            self.submit(call)
+        elif link := self._queue(call, will_pump=isinstance(link.channel, DirectChannel)):
+            fd = os.dup(link.channel.fileno()) if isinstance(link.channel, DirectChannel) else None
+            self._pump(link, bool, 0.0, is_polled=fd is not None)
+            return fd
+        return None
+
+    def poll(self, call: Call) -> bool:
+        """Read what has arrived for `call`, and return whether to poll for it again."""
+        awaited, id = self._awaited, call.id
         with self._lock:
-            if self._is_closed:
-                raise FailedPrecondition("the client is closed", "CLIENT_CLOSED")
-            call.id = call.message.id = id = next(self._ids)
-            if call.is_write and not (write := call.message.write).writer:
-                # Under the lock, so that `awaited` is in the order of the numbers.
-                write.writer, write.number, write.first_sent = self._writer, id, time.time()
-                write.settled = next(iter(awaited), id)
-            call.body = call.message.SerializeToString()
-            link, is_alone = self._link, not awaited
-            awaited[id] = call
-            if link and link.pumper == me:
-                # A signal handler has broken into this thread's own call, which is now stuck.
-                self._detach(link, Unavailable("a signal interrupted the stream"))
-            if not (link and self._is_open):
+            link = self._link
+            if not (link and self._is_open and id in awaited) or link.pumper or len(awaited) > 1:
                 self._changed.notify()
-                return
-            if is_alone and not link.arena and time.monotonic() - link.created_at > _LINK_SECONDS:
-                link.cancel()
-            self._enqueue(link, call)
-            if link.pumper:
-                link.carrier.wake()
-                return
-            if not (is_alone and deadline):
-                self._changed.notify()
-                return
-            link.pumper = me
-        self._pump(link, lambda: id in awaited and time.monotonic() < deadline)
+                return False
+            link.pumper = threading.get_ident()
+        self._pump(link, lambda: id in awaited, 0.0, is_polled=True)
+        return id in awaited and link is self._link
+
+    def awaits(self, call: Call) -> bool:
+        return self._awaited.get(call.id) is call
 
     def abandon(self, call: Call) -> None:
         """Nobody will take the outcome of `call`, nor therefore release the input that it kept."""
+        if self._pid != os.getpid():
+            return
+        if self._bypass and self._bypass.awaits(call):
+            self._bypass.abandon(call)
         with self._lock:
-            self._awaited.pop(call.id, None)
+            if self.awaits(call):
+                del self._awaited[call.id]
+                self._bulky.discard(call.id)
+                if self._link and self._link.sending is call:
+                    self._detach(self._link, None)  # Its arrays may change, and must not be sent.
         outcome = getattr(call, "outcome", None)
         if isinstance(outcome, Answer) and (kept := outcome.reply.forward.kept):
             self.released.append(kept)
 
     def time_out(self, call: Call) -> Error:
         """Give up on `call`, and return the error to raise."""
-        self.abandon(call)
+        if self._bypass and self._bypass.awaits(call):
+            return self._bypass.time_out(call)
         address, waited = self.endpoint.address, f"{self.timeout + call.patience:g} s"
         with self._lock:
             was_open = self._is_open
+            self.abandon(call)
             if self._link and not self._awaited:
-                self._link.cancel()  # It may be dead without knowing it.
+                self._detach(self._link, None)  # It may be dead without knowing it.
         if was_open:
             return DeadlineExceeded(f"the server at {address} took over {waited}")
         return Unavailable(f"no bnserve server at {address} for {waited}: {self._backoff.trouble}")
@@ -137,49 +170,125 @@ class Connection:
         return copy
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        if self._pid not in (None, os.getpid()):
             return
         with self._lock:
             self._is_closed = True
             self._fail_all(FailedPrecondition("the client was closed", "CLIENT_CLOSED"))
             if self._link:
-                self._link.cancel()
+                self._detach(self._link, None)
             self._changed.notify()
-        if threading.current_thread() is not self._thread:
+        if self._bypass:
+            self._bypass.close()
+        if self._thread and threading.current_thread() is not self._thread:
             self._thread.join(timeout=2)
         self._pool.trim(0)
 
     def _require_same_process(self) -> None:
-        if os.getpid() != self._pid:
+        if self._pid != os.getpid() and self._pid is not None:
             raise FailedPrecondition(
                 "this client was inherited through fork: connect again in the child process",
                 "FORKED",
             )
 
+    def _bypass_for(self, call: Call) -> "Connection | None":
+        """Return the second connection, if `call` is to pass a bulky one or follow one that has."""
+        self._require_same_process()
+        with self._lock:
+            passed = list(self._bypass._awaited.values()) if self._bypass else []
+            if not (self._bulky or passed) or self._is_closed:
+                return None
+            if not ordering.should_pass(call, self._awaited.values(), passed):
+                return None
+            self._bypass = self._bypass or self.sibling()
+            return self._bypass
+
+    def _queue(self, call: Call, will_pump: bool) -> Link | None:
+        """Number `call` and queue it. Returns the link if this thread is now to pump it."""
+        self._require_same_process()
+        awaited, me = self._awaited, threading.get_ident()
+        with self._lock:
+            if self._is_closed:
+                raise FailedPrecondition("the client is closed", "CLIENT_CLOSED")
+            if self._thread is None:
+                self._start()
+            call.id = call.message.id = id = next(self._ids)
+            if call.is_write and not (write := call.message.write).writer:
+                # Under the lock, so that `awaited` is in the order of the numbers.
+                write.writer, write.number, write.first_sent = self._writer, id, time.time()
+                write.settled = next(iter(awaited), id)
+            call.body = call.message.SerializeToString()
+            link, is_alone = self._link, not awaited
+            awaited[id] = call
+            if (call.inputs or call.inlined > INLINE_BYTES) and ordering.is_bulky(call):
+                self._bulky.add(id)
+            if link and (link.pumper == me or (is_alone and self._is_due_a_renewal(link))):
+                # In the first case a signal handler has broken into this thread's own call.
+                self._detach(link, None)
+            if link and self._is_open:
+                self._enqueue(link, call)
+                if link.pumper:
+                    link.channel.wake()
+                    return None
+                if is_alone and will_pump:
+                    link.pumper = me
+                    return link
+            self._changed.notify()
+            return None
+
+    def _start(self) -> None:
+        self._pid, self._writer = os.getpid(), secrets.token_bytes(16)
+        buffers.keep_chunks_on_the_heap()
+        thread = threading.Thread(target=self._run, name="bnserve-client", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _is_due_a_renewal(self, link: Link) -> bool:
+        return (
+            time.monotonic() - link.created_at > _LINK_SECONDS
+            and bool(link.terms and link.terms.replicated)
+            and not (link.arena or link.keeps_inputs)
+        )
+
     def _run(self) -> None:
-        """The connection's thread: it makes links, and pumps them when no caller does."""
-        tick = min(_TICK_SECONDS, max(self.timeout / 10, 0.01))
-        while self._link or not self._is_closed:
+        """The connection's thread: it opens and closes links, and pumps them if no caller does."""
+        while self._retired or not self._is_closed:
             try:
-                if link := self._take_turn(tick):
+                if link := self._take_turn():
                     self._serve(link)
             except Exception as fault:
                 with self._lock:
                     self._fail_all(Error(f"the client's connection failed: {fault!r}"))
+            for link in self._closable():
+                link.close()
+                self._retired.remove(link)
             self._pool.trim()
+            if self._bypass and not self._bulky:
+                self._bypass._retire_old_link()
 
-    def _take_turn(self, tick: float) -> Link | None:
+    def _retire_old_link(self) -> None:
+        with self._lock:
+            link = self._link
+            if link and not self._awaited and time.monotonic() - link.created_at > _LINK_SECONDS:
+                self._detach(link, None)
+
+    def _closable(self) -> list[Link]:
+        return [link for link in self._retired.copy() if not link.pumper]
+
+    def _take_turn(self) -> Link | None:
         def is_needed() -> bool:
-            return bool(self._awaited or self._is_closed) and not (self._link and self._link.pumper)
+            if link := self._link:
+                return bool(self._awaited or link.channel.is_writing) and not link.pumper
+            return bool(self._awaited) or (self._is_closed and not self._retired)
 
         with self._lock:
-            needed = self._changed.wait_for(is_needed, tick)
-            if needed and not self._link:
+            self._changed.wait_for(lambda: is_needed() or self._closable(), _TICK_SECONDS)
+            if self._closable():
+                return None
+            if self._awaited and not self._link:
                 self._connect()
             link = self._link
-            if link and link.pumper:
-                link.carrier.wake()  # For that caller to look at its deadline.
-            elif link and (needed or link.has_chores):
+            if link and not link.pumper and (is_needed() or link.has_chores):
                 link.pumper = threading.get_ident()
                 return link
             return None
@@ -188,52 +297,65 @@ class Connection:
         if self._changed.wait_for(lambda: self._is_closed, self._backoff.pause):
             return
         try:
-            stream = GrpcStream(self.endpoint)
-            self._link = Link(stream, self._will_share, self._awaited, self.released, self._pool)
+            calls = Calls(self._awaited, self.released, self._settle, self._pool)
+            stream, beats = GrpcChannel(self.endpoint), self._backoff.heartbeats
+            self._link = Link(stream, self._dialer, calls, self._will_share, beats)
         except Error as error:
             self._fail_all(error)
 
     def _serve(self, link: Link) -> None:
-        if link.retention is not None:
-            self._pump(link, lambda: self._awaited or self._is_closed or not link.carrier.can_post)
+        if link.terms is not None:
+            self._pump(link, lambda: self._awaited or link.channel.is_writing, math.inf)
             return
-        self._pump(link, lambda: link.retention is None)
+        self._pump(link, lambda: link.terms is None, math.inf)
         with self._lock:
             if link is self._link:
                 self._is_open = True
                 for call in list(self._awaited.values()):
                     self._enqueue(link, call)
 
-    def _pump(self, link: Link, busy: Callable[[], object]) -> None:
-        ending: Error | None = Unavailable("the caller was interrupted")
+    def _pump(
+        self, link: Link, busy: Callable[[], object], deadline: float, is_polled: bool = False
+    ) -> None:
+        ending: Error | None = _INTERRUPTED
         try:
-            link.pump(busy, self._settle)
+            link.pump(busy, deadline)
             ending = None
         except Error as error:
             ending = error.copy()
         finally:
             with self._lock:
+                link.pumper = None
                 if ending:
                     self._detach(link, ending)
-                link.pumper, is_over = None, link is not self._link
-                if self._awaited or self._is_closed:
+                is_owed = len(self._awaited) > is_polled or link.outbox or link.sending
+                if is_owed or link is not self._link or link.channel.is_writing:
                     self._changed.notify()
-            if is_over:
-                link.dispose()
 
-    def _detach(self, link: Link, error: Error) -> None:
+    def _detach(self, link: Link, error: Error | None) -> None:
+        """Retire a link that has ended with `error`, or that this client has no more use for."""
         if link is not self._link:
             return
-        link.cancel()
         had_opened, self._link, self._is_open = self._is_open, None, False
+        self._retired.append(link)
+        link.cancel()
+        self._changed.notify()
+        if error is None:
+            return
         self._will_share = self._may_share and error.reason != SHARED_MEMORY_FULL
+        if had_opened and not link.has_answered:
+            self._dialer.forget()
         self._backoff.note(error, link.has_answered)
-        if not retry.is_passing(error, had_opened):
+        if not retry.is_retryable(error, had_opened, link.is_refused):
             self._fail_all(error)
+        elif had_opened and self._awaited:
+            largest = max(self._awaited.values(), key=lambda call: call.nbytes)
+            if refusal := self._backoff.refusal_of(largest, error):
+                self._settle(largest.id, refusal)
 
     def _enqueue(self, link: Link, call: Call) -> None:
         if call.is_write:
-            if not link.numbers_writes:
+            if not (link.terms and link.terms.numbers_writes):
                 message = "the server is older than this client, and might count a retry twice"
                 self._settle(call.id, FailedPrecondition(f"{message}: upgrade it", "OLD_SERVER"))
                 return
@@ -245,6 +367,7 @@ class Connection:
     def _settle(self, id: int, outcome: Answer | Error) -> None:
         with self._lock:
             call = self._awaited.pop(id, None)
+            self._bulky.discard(id)
         if call:
             call.outcome = outcome
             call.notify()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from bnserve_protos.wire import channel, tokens
 
 File = str | os.PathLike[str]
 
+_URL = re.compile(r"(?!(dns|ipv4|ipv6|unix|unix-abstract|xds):)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+"""An address such as grpc://HOST:PORT, which gRPC would look up as if it were all a name."""
 _OPTIONS = [
     *channel.OPTIONS,
     ("grpc.max_receive_message_length", -1),
@@ -34,6 +38,29 @@ class TLS:
     """This client's certificate, for a server that asks for one."""
     key: File | None = None
 
+    def ssl_context(self) -> ssl.SSLContext:
+        """Load the files for a direct channel. Raises an error that names a bad one."""
+        if (self.cert is None) != (self.key is None):
+            raise invalid("tls", "both cert and key, or neither", "only one")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            if self.ca is not None:
+                files = f"the authority {self.ca}"
+                context.load_verify_locations(self.ca)
+            if self.cert is not None:
+                files = f"the certificate {self.cert} and its key {self.key}"
+                context.load_cert_chain(self.cert, self.key, password="")
+        except (OSError, TypeError, ValueError) as error:
+            raise invalid("tls", "the paths of PEM files", f"{files}: {error}") from None
+        return context
+
+    def grpc_credentials(self) -> grpc.ChannelCredentials:
+        self.ssl_context()  # gRPC aborts the process on some bad files.
+        files = (self.ca, self.key, self.cert)
+        return grpc.ssl_channel_credentials(
+            *(None if file is None else channel.pem(Path(file).read_bytes()) for file in files)
+        )
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -41,9 +68,11 @@ class Endpoint:
     token: str | os.PathLike[str] | None = field(repr=False)
     tls: TLS | None
     insecure: bool
+    direct: bool = True
+    """Whether to try the server's direct channel."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.address, str) or self.address.startswith(("http://", "https://")):
+        if not isinstance(self.address, str) or _URL.match(self.address):
             raise invalid("address", "HOST:PORT or unix:PATH", repr(self.address))
         if self.token is not None and not (
             self.tls or self.insecure or channel.is_local(self.address)
@@ -53,7 +82,8 @@ class Endpoint:
                 "with insecure"
             )
         self.metadata()
-        self._credentials()
+        if self.tls:
+            self.tls.ssl_context()
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         if self.token is None:
@@ -73,18 +103,6 @@ class Endpoint:
 
     def channel(self) -> grpc.Channel:
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not channel.is_local(self.address)))]
-        if credentials := self._credentials():
-            return grpc.secure_channel(self.address, credentials, options)
+        if self.tls:
+            return grpc.secure_channel(self.address, self.tls.grpc_credentials(), options)
         return grpc.insecure_channel(self.address, options)
-
-    def _credentials(self) -> grpc.ChannelCredentials | None:
-        if self.tls is None:
-            return None
-        if (self.tls.cert is None) != (self.tls.key is None):
-            raise invalid("tls", "both cert and key, or neither", "only one")
-        try:
-            files = (self.tls.ca, self.tls.key, self.tls.cert)
-            ca, key, cert = (None if file is None else Path(file).read_bytes() for file in files)
-        except (OSError, TypeError) as error:
-            raise invalid("tls", "the paths of PEM files", error) from None
-        return grpc.ssl_channel_credentials(ca, key, cert)

@@ -3,156 +3,234 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from bnserve.transport.arena import Arena
 from bnserve.transport.call import Answer, Call
-from bnserve.transport.flight import Flight
-from bnserve.transport.grpc_stream import GrpcStream
-from bnserve.transport.pipes import Pipes
-from bnserve_kernels.errors import Error
+from bnserve.transport.channels import Channel, DirectChannel, GrpcChannel
+from bnserve.transport.dialer import Dialer
+from bnserve.transport.placement import Placement
+from bnserve.transport.retry import SILENT
+from bnserve_kernels.errors import Error, Unavailable
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import errors, frames, shared_memory
+from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.buffers import BufferPool
 
 OPENING = 0
 """The id of the call that opens a link."""
 
 _MOST_RELEASES = 2000
+_LONGEST_WAIT = 1.0
+_USE_DIRECT = pb.StreamRequest(use_direct=True).SerializeToString()
+
+
+class Calls(NamedTuple):
+    """The part of a connection that its links work on."""
+
+    awaited: Mapping[int, Call]
+    """A call that has left this is not sent further."""
+    released: deque[bytes]
+    """The handles of kept inputs that the server has yet to be told to drop."""
+    settle: Callable[[int, Answer | Error], None]
+    pool: BufferPool
 
 
 class Link:
-    """It has no thread of its own. One thread at a time runs `pump`."""
+    """A link has no thread of its own. One thread at a time runs `pump`."""
 
     def __init__(
-        self,
-        stream: GrpcStream,
-        shared: bool,
-        awaited: Mapping[int, Call],
-        released: deque[bytes],
-        pool: BufferPool,
+        self, stream: GrpcChannel, dialer: Dialer, calls: Calls, shared: bool, beats: int
     ) -> None:
-        """Calls that have left `awaited` are not sent further. `released` lists kept inputs."""
-        self.carrier: GrpcStream | Pipes = stream
+        """The link ends if it waits in vain for so many `beats` of the server's heartbeat."""
+        self.channel: Channel = stream
         self.outbox: deque[int] = deque()
         self.arena: Arena | None = None
         self.created_at = time.monotonic()
-        self.retention: float | None = None
-        """Known once the server has answered the opening call."""
-        self.has_answered = self.numbers_writes = False
+        self.terms: pb.OpenResponse | None = None
+        """The server's answer to the opening call."""
+        self.has_answered = self.is_refused = False
         self.pumper: int | None = None
-        self._stream, self._awaited, self._released, self._pool = stream, awaited, released, pool
-        self._flights: dict[int, Flight] = {}
-        self._frames = self._make_frames()
-        opening = pb.Call(id=OPENING, open=pb.OpenRequest(shared_memory=shared))
-        stream.post(frames.item(opening.SerializeToString()))
+        self.sending: Call | None = None
+        """The call whose arrays are being read."""
+        self._stream, self._dialer, self._beats = stream, dialer, beats
+        self._awaited, self._released, self._settle, self._pool = calls
+        self._placements: dict[int, Placement] = {}
+        self._chunks: deque[memoryview] = deque()
+        self._arriving: tuple[pb.StreamResponse, int] | None = None
+        """The frame whose chunk has been read only in part, and the size of that."""
+        self._kept: set[bytes] = set()
+        self._silence = 0.0
+        request = pb.OpenRequest(shared_memory=shared, heartbeat=True, direct=dialer.request())
+        stream.write(frames.item(pb.Call(id=OPENING, open=request).SerializeToString()))
 
     @property
     def has_chores(self) -> bool:
-        return bool(self._released) or bool(self.arena and self.arena.is_due_a_trim)
+        return bool(self._released or self._stream.ending or self._is_due_a_trim())
 
-    def pump(
-        self, busy: Callable[[], object], settle: Callable[[int, Answer | Error], None]
-    ) -> None:
-        """Move frames while `busy`. Raises why the stream has ended, if it has."""
+    @property
+    def keeps_inputs(self) -> bool:
+        return bool(self._kept.difference(self._released.copy()))
+
+    def pump(self, busy: Callable[[], object], deadline: float) -> None:
+        """Move frames while `busy`, waiting for them until `deadline`. Raises at the link's end."""
+        has_waited = False
         while True:
-            carrier = self.carrier
-            while carrier.can_post and (frame := next(self._frames)):
-                carrier.post(frame)
-                del frame
-            if not busy():
-                return
-            if (data := carrier.wait()) is not None:
-                self._on_frame(data, settle)
-                del data
+            has_more = self._write_frame()
+            while self._read_frame():
+                self._silence, has_more = 0.0, True
                 if not busy():
                     return
+                if self.outbox or self._chunks:
+                    break
+            now = time.monotonic()
+            if not busy() or (has_waited and now >= deadline):
+                if self._stream.ending and not self._awaited:
+                    raise self._stream.ending
+                return
+            if self._silence > _LONGEST_WAIT / 2:
+                self._probe()
+            self.channel.wait(0 if has_more else max(min(deadline - now, _LONGEST_WAIT), 0))
+            self._silence += time.monotonic() - now
+            has_waited = True
 
     def cancel(self) -> None:
         if self.arena:
             self.arena.close()
-        self.carrier.cancel()
+        self.channel.cancel()
 
-    def dispose(self) -> None:
-        self.carrier.dispose()
-        self._frames.close()
-        self._flights.clear()
-        self.arena = None
+    def close(self) -> None:
+        self.channel.close()
+        self._placements.clear()
+        self._chunks.clear()
+        self.arena = self.sending = None
 
-    def _on_frame(self, data: bytes, settle: Callable[[int, Answer | Error], None]) -> None:
-        frame, chunk = frames.unpack(pb.StreamResponse, data)
-        if chunk and (call := self._awaited.get(frame.chunk_id)):
-            if frame.chunk_id not in self._flights:
-                self._flights[frame.chunk_id] = Flight(call, self._pool)
-            self._flights[frame.chunk_id].land(frame.attachment_size, chunk)
-        for reply in frame.replies:
-            id = reply.id
-            self.has_answered |= id != OPENING
-            flight = self._flights.pop(id, None)
-            if reply.HasField("failure"):
-                settle(id, errors.from_failure(reply.failure))
-            elif id in self._awaited:
-                settle(id, Answer(reply, flight.attachments() if flight else ()))
-            elif id == OPENING:
-                self._open(reply.open)
-            elif kept := reply.forward.kept:
-                self._released.append(kept)
-
-    def _open(self, offer: pb.OpenResponse) -> None:
-        while not self._stream.can_post:
-            self._stream.wait()
-        if offer.HasField("shared_memory"):
-            # Another user, container or host: the socket will do.
-            with contextlib.suppress(OSError):
-                memory, incoming, outgoing = shared_memory.attach(offer.shared_memory)
-                self.carrier = Pipes(self._stream, incoming, outgoing)
-                self.arena = Arena(memory)
-                self._stream.post(pb.StreamRequest(use_pipes=True).SerializeToString())
-        self.retention, self.numbers_writes = offer.retention, offer.numbers_writes
-
-    def _make_frames(self) -> Generator[bytes, None, None]:
-        """A frame takes every call that is ready, and waits for none. Empty if there is nothing."""
-        outbox = self.outbox
-        while True:
-            parts: list[bytes] = []
-            nbytes = 0
-            while outbox and nbytes < frames.BATCH_BYTES:
-                call = self._awaited.get(outbox.popleft())
-                if call and (call.inputs or call.output):
-                    yield from self._large(call, parts)
-                    parts, nbytes = [], 0
-                elif call:
-                    parts.append(frames.item(call.body))
-                    nbytes += len(call.body)
-                del call
-            yield frames.pack(parts + self._chores() if self.has_chores else parts)
-
-    def _large(self, call: Call, earlier: list[bytes]) -> Iterator[bytes]:
-        """Once the caller has given up, its arrays may change, and no more of them is sent."""
-        id = call.id
-        if earlier:
-            yield frames.pack(earlier)
-        self._flights[id] = flight = Flight(call, self._pool)
-        places, chunked = flight.depart(self.arena)
-        if id not in self._awaited:
-            del self._flights[id]
+    def _probe(self) -> None:
+        """End a link whose heartbeat has stopped. Until then, write, so that a proxy notices."""
+        if not (self.terms and self.terms.heartbeat_seconds):
             return
-        parts = [frames.item(call.body + places.SerializeToString()), *self._chores()]
-        for raw in chunked:
-            for chunk in frames.chunks(raw):
-                data = frames.pack(parts, chunk)
-                if id not in self._awaited:
-                    return
-                yield data
-                parts = []
-        if parts:
-            yield frames.pack(parts)
+        if self._silence > self._beats * self.terms.heartbeat_seconds:
+            raise Unavailable(f"the server has been silent for {self._silence:.0f} s", SILENT)
+        if self.channel.can_write():
+            self.channel.write(b"")
 
-    def _chores(self) -> list[bytes]:
-        if not self.has_chores:
-            return []
-        frame = pb.StreamRequest(shared_bytes=self.arena.trim() if self.arena else None)
-        with contextlib.suppress(IndexError):
+    def _write_frame(self) -> bool:
+        """Write a frame if there is one and room for it. Returns whether another could follow."""
+        channel, chunks = self.channel, self._chunks
+        if self.sending and not channel.is_writing:
+            if self.sending.id not in self._awaited:
+                chunks.clear()
+            if not chunks:
+                self.sending = None
+        if not (chunks or self.outbox or self._released or self._is_due_a_trim()):
+            return False
+        if not channel.can_write():
+            return False
+        if chunks:
+            channel.write(b"", chunks.popleft())
+        elif message := self._next_calls() + self._chores():
+            channel.write(message, chunks.popleft() if chunks else None)
+        if channel.is_writing:
+            return False
+        if not chunks:
+            self.sending = None
+        return bool(chunks or self.outbox)
+
+    def _next_calls(self) -> bytes:
+        """Serialize every call that is ready, up to and including one with large tensors."""
+        outbox, parts, nbytes = self.outbox, [], 0
+        while outbox and nbytes < frames.BATCH_BYTES:
+            if (call := self._awaited.get(outbox.popleft())) is None:
+                continue
+            if call.inputs or call.output:
+                parts.append(self._place(call))
+                break
+            parts.append(frames.item(call.body))
+            nbytes += len(call.body)
+        return b"".join(parts)
+
+    def _place(self, call: Call) -> bytes:
+        self.sending = call
+        placement = Placement(call, self._pool)
+        places, chunked = placement.place_inputs(self.arena)
+        if call.id not in self._awaited:
+            return b""  # Its caller has given up, and may have changed its arrays.
+        self._placements[call.id] = placement
+        for raw in chunked:
+            self._chunks += frames.chunks(raw)
+        return frames.item(call.body + places.SerializeToString())
+
+    def _is_due_a_trim(self) -> bool:
+        return self.arena is not None and self.arena.is_due_a_trim
+
+    def _chores(self) -> bytes:
+        if not (self._released or self._is_due_a_trim()):
+            return b""
+        handles = []
+        with contextlib.suppress(IndexError):  # A link that is ending may take some too.
             for _ in range(min(len(self._released), _MOST_RELEASES)):
-                frame.release.append(self._released.popleft())
-        return [frame.SerializeToString()]
+                handles.append(self._released.popleft())
+        self._kept.difference_update(handles)
+        top = self.arena.trim() if self.arena else None
+        return pb.StreamRequest(release=handles, shared_bytes=top).SerializeToString()
+
+    def _read_frame(self) -> bool:
+        """Read and act on the next frame, and return whether it had arrived in full."""
+        channel = self.channel
+        if self._arriving:
+            frame, size = self._arriving
+        elif (arrived := channel.read()) is None:
+            return False
+        else:
+            frame, size = arrived, channel.chunk_left
+        if size:
+            left = channel.chunk_left
+            is_whole = channel.read_chunk(self._destination(frame, size))
+            self._arriving = None if is_whole else (frame, size)
+            if not is_whole:
+                self._silence *= channel.chunk_left == left
+                return False
+        for reply in frame.replies[:]:
+            self._on_reply(reply)
+        if frame.HasField("ending"):
+            raise errors.from_failure(frame.ending)
+        return True
+
+    def _destination(self, frame: pb.StreamResponse, size: int) -> memoryview:
+        """Return where a frame's chunk goes, which is never the `out` of a caller who has left."""
+        id = frame.chunk_id
+        if (call := self._awaited.get(id)) is None:
+            return self._pool.take(size).data
+        if id not in self._placements:
+            self._placements[id] = Placement(call, self._pool)
+        if self._arriving is None:
+            self._placements[id].expect_chunk(frame.attachment_size, size)
+        return self._placements[id].chunk
+
+    def _on_reply(self, reply: pb.Reply) -> None:
+        id = reply.id
+        if id == OPENING:
+            self._open(reply)
+            return
+        self.has_answered = True
+        placement = self._placements.pop(id, None)
+        if reply.HasField("failure"):
+            self._settle(id, errors.from_failure(reply.failure))
+            return
+        if kept := reply.forward.kept:
+            self._kept.add(kept)
+        if id in self._awaited:
+            self._settle(id, Answer(reply, placement.outputs() if placement else ()))
+        elif kept:
+            self._released.append(kept)
+
+    def _open(self, reply: pb.Reply) -> None:
+        if reply.HasField("failure"):
+            self.is_refused = True
+            raise errors.from_failure(reply.failure)
+        if dialled := self._dialer.dial(reply.open.direct):
+            sock, memory = dialled
+            self.channel = DirectChannel(sock, self._stream)
+            self.arena = Arena(memory) if memory else None
+            self._stream.write(_USE_DIRECT)
+        self.terms = reply.open

@@ -4,20 +4,36 @@ import logging
 import random
 import time
 
-from bnserve_kernels.errors import DeadlineExceeded, Error, Unauthenticated, Unavailable
+from bnserve.transport.call import Call
+from bnserve_kernels.errors import (
+    DeadlineExceeded,
+    Error,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
+
+SILENT = "SERVER_SILENT"
+"""The reason of the error with which a link ends when its heartbeat stops."""
 
 _logger = logging.getLogger("bnserve")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _QUIET_SECONDS = 3.0
 """How long the server may be away before the client says so."""
+_HEARTBEATS = 10
+_MOST_RESETS = 3
+_LEAST_BODY_LIMIT = 64 << 10
 
 
-def is_passing(error: Error, had_opened: bool) -> bool:
-    """Whether a new link may do better. A plain `Error` is a stream that was reset or cancelled."""
+def is_retryable(error: Error, had_opened: bool, is_refused: bool) -> bool:
+    """Whether a new link may do better. `is_refused` says that the opening call itself failed."""
+    if is_refused:
+        return isinstance(error, Unavailable)
     if isinstance(error, Unauthenticated):
         return had_opened  # The token was withdrawn in mid-stream, and its file may hold a new one.
+    # A plain Error is a stream that was reset or cancelled.
     return (
         type(error) in (Unavailable, DeadlineExceeded, Error) or error.reason == SHARED_MEMORY_FULL
     )
@@ -26,7 +42,10 @@ def is_passing(error: Error, had_opened: bool) -> bool:
 class Backoff:
     def __init__(self, address: str) -> None:
         self.trouble = "it has not answered"
+        self.heartbeats = _HEARTBEATS
+        """How many of the server's heartbeats the next link may miss."""
         self._address = address
+        self._resets: dict[int, int] = {}
         self._pause = 0.0
         self._warn_at: float | None = None
 
@@ -37,6 +56,8 @@ class Backoff:
     def note(self, error: Error, had_answered: bool) -> None:
         """A link has ended with `error`. One that had answered calls is replaced at once."""
         self.trouble, now = str(error), time.monotonic()
+        # A frame on a very slow network looks like silence too, and must get through in the end.
+        self.heartbeats = 2 * self.heartbeats if error.reason == SILENT else _HEARTBEATS
         if had_answered:
             self._pause = 0.0
         elif not self._pause:
@@ -46,3 +67,17 @@ class Backoff:
             if self._warn_at and now > self._warn_at:
                 _logger.warning("waiting for bnserve at %s: %s", self._address, error)
                 self._warn_at = None
+
+    def refusal_of(self, call: Call, error: Error) -> Error | None:
+        """Return the error for a large call that has met one reset of its stream after another."""
+        if type(error) is not Error or call.nbytes < _LEAST_BODY_LIMIT:
+            return None
+        self._resets = {call.id: self._resets.get(call.id, 0) + 1}
+        if self._resets[call.id] < _MOST_RESETS:
+            return None
+        return ResourceExhausted(
+            f"the stream to {self._address} was reset {_MOST_RESETS} times during a call of "
+            f"{call.nbytes} bytes ({error}). A proxy may be limiting the size of a request's body: "
+            "for nginx, set client_max_body_size 0",
+            "PROXY_BODY_LIMIT",
+        )

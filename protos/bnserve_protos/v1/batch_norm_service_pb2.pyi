@@ -30,16 +30,16 @@ class StreamRequest(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     SHARED_BYTES_FIELD_NUMBER: _builtins.int
-    USE_PIPES_FIELD_NUMBER: _builtins.int
+    USE_DIRECT_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes, about 1 MiB, of the attachments of the latest call, which may be in this frame.
     A chunk never spans two attachments, and no call may start until all have arrived.
     """
     shared_bytes: _builtins.int
     """Says that the client has freed its shared memory from this offset on."""
-    use_pipes: _builtins.bool
-    """Moves all later frames, both ways, to the pipes that came with the shared memory. The stream
-    itself stays open, and carries the final status.
+    use_direct: _builtins.bool
+    """Moves all later frames, both ways, to the direct channel whose ticket has been presented. The
+    stream itself stays open, and carries the final status.
     """
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]:
@@ -56,11 +56,11 @@ class StreamRequest(_message.Message):
         calls: _abc.Iterable[Global___Call] | None = ...,
         release: _abc.Iterable[_builtins.bytes] | None = ...,
         shared_bytes: _builtins.int | None = ...,
-        use_pipes: _builtins.bool = ...,
+        use_direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "chunk", b"chunk", "shared_bytes", b"shared_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_pipes", b"use_pipes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_direct", b"use_direct"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
     _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
@@ -83,15 +83,25 @@ class StreamResponse(_message.Message):
     REPLIES_FIELD_NUMBER: _builtins.int
     CHUNK_ID_FIELD_NUMBER: _builtins.int
     ATTACHMENT_SIZE_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes of the latest attachment of the call `chunk_id`."""
     chunk_id: _builtins.int
     """The call that the chunk belongs to."""
     attachment_size: _builtins.int
     """If not 0, the chunk starts that call's next attachment, of this many bytes."""
+    heartbeat: _builtins.bool
+    """Says only that the server is there. Sent if `OpenRequest.heartbeat` asked for it."""
     @_builtins.property
     def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply]:
         """Finished calls, to be read after the chunk."""
+
+    @_builtins.property
+    def ending(self) -> Global___Failure:
+        """The status with which the stream is about to end, such as SHUTTING_DOWN at a drain. A proxy may
+        be slow to pass on the status itself. Sent if `OpenRequest.heartbeat` asked for it.
+        """
 
     def __init__(
         self,
@@ -100,10 +110,12 @@ class StreamResponse(_message.Message):
         replies: _abc.Iterable[Global___Reply] | None = ...,
         chunk_id: _builtins.int = ...,
         attachment_size: _builtins.int = ...,
+        heartbeat: _builtins.bool = ...,
+        ending: Global___Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "chunk", b"chunk"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "chunk", b"chunk", "ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "attachment_size", b"attachment_size", "chunk", b"chunk", "chunk_id", b"chunk_id", "replies", b"replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "attachment_size", b"attachment_size", "chunk", b"chunk", "chunk_id", b"chunk_id", "ending", b"ending", "heartbeat", b"heartbeat", "replies", b"replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
     _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
@@ -510,20 +522,58 @@ class OpenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
     shared_memory: _builtins.bool
-    """Whether the client could use shared memory."""
+    """Whether the client could use shared memory, which comes with a direct channel on one host."""
+    heartbeat: _builtins.bool
+    """Asks for a heartbeat while calls are unanswered, and for notice of the stream's end."""
+    @_builtins.property
+    def direct(self) -> Global___DirectRequest:
+        """Asks for a direct channel."""
+
     def __init__(
         self,
         *,
         shared_memory: _builtins.bool = ...,
+        heartbeat: _builtins.bool = ...,
+        direct: Global___DirectRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shared_memory", b"shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat", b"heartbeat", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OpenRequest: _TypeAlias = OpenRequest  # noqa: Y015
+
+@_typing.final
+class DirectRequest(_message.Message):
+    """How the client reached the server, which shows whether a proxy lies between them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PORTS_FIELD_NUMBER: _builtins.int
+    TLS_FIELD_NUMBER: _builtins.int
+    tls: _builtins.bool
+    """Whether it uses TLS."""
+    @_builtins.property
+    def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ports in the address that it dialled."""
+
+    def __init__(
+        self,
+        *,
+        ports: _abc.Iterable[_builtins.str] | None = ...,
+        tls: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ports", b"ports", "tls", b"tls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectRequest: _TypeAlias = DirectRequest  # noqa: Y015
 
 @_typing.final
 class OpenResponse(_message.Message):
@@ -532,103 +582,79 @@ class OpenResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RETENTION_FIELD_NUMBER: _builtins.int
-    SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     NUMBERS_WRITES_FIELD_NUMBER: _builtins.int
+    REPLICATED_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
     retention: _builtins.float
     """Seconds for which request ids are remembered. Do not retry by one after half of it."""
     numbers_writes: _builtins.bool
     """Whether the server knows `Call.write`."""
+    replicated: _builtins.bool
+    """Whether other servers may share this one's store."""
+    heartbeat_seconds: _builtins.float
+    """The time between heartbeats, or 0 if there are none."""
     @_builtins.property
-    def shared_memory(self) -> Global___SharedMemory:
-        """Offered to a client on the same host. If the server's memory budget has no room for it, the
-        stream ends with the reason SHARED_MEMORY_FULL.
-        """
+    def direct(self) -> _containers.RepeatedCompositeFieldContainer[Global___DirectOffer]:
+        """The direct channels to try, best first. Using one is optional."""
 
     def __init__(
         self,
         *,
         retention: _builtins.float = ...,
-        shared_memory: Global___SharedMemory | None = ...,
         numbers_writes: _builtins.bool = ...,
+        replicated: _builtins.bool = ...,
+        heartbeat_seconds: _builtins.float = ...,
+        direct: _abc.Iterable[Global___DirectOffer] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shared_memory", b"shared_memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["numbers_writes", b"numbers_writes", "retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat_seconds", b"heartbeat_seconds", "numbers_writes", b"numbers_writes", "replicated", b"replicated", "retention", b"retention"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OpenResponse: _TypeAlias = OpenResponse  # noqa: Y015
 
 @_typing.final
-class SharedMemory(_message.Message):
-    """A sparse memfd, sealed against changes of size, that lasts as long as the stream."""
+class DirectOffer(_message.Message):
+    """A plain socket that can carry the stream's frames, with fewer copies than gRPC makes.
+
+    Connect, send `ticket`, read `proof`, and then send `use_direct` on the stream. On the socket, a
+    frame is the lengths of its message and of its chunk, as little-endian 32-bit integers, then the
+    serialized frame without its chunk, and then the chunk. The socket closes when the stream ends.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    PID_FIELD_NUMBER: _builtins.int
-    FD_FIELD_NUMBER: _builtins.int
-    NAME_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    REQUESTS_FIELD_NUMBER: _builtins.int
-    RESPONSES_FIELD_NUMBER: _builtins.int
-    pid: _builtins.int
-    """The server's process."""
-    fd: _builtins.int
-    """Open /proc/PID/fd/FD, but only if that link shows `name`."""
-    name: _builtins.str
-    """Random."""
-    size: _builtins.int
-    """In bytes."""
-    @_builtins.property
-    def requests(self) -> Global___Pipe:
-        """For frames to the server, each after its length in four little-endian bytes. Using the pipes is
-        optional, and halves the time of a small call.
-        """
-
-    @_builtins.property
-    def responses(self) -> Global___Pipe:
-        """For frames from the server, likewise."""
-
+    PORT_FIELD_NUMBER: _builtins.int
+    UNIX_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """A TCP port on the host that the client dialled. It has TLS if the stream has."""
+    unix: _builtins.str
+    """An abstract Unix socket. With the proof may come the descriptor of the stream's shared
+    memory: a sparse memfd, sealed against changes of size. If the server's memory budget has no
+    room for that, the stream ends with the reason SHARED_MEMORY_FULL.
+    """
+    ticket: _builtins.bytes
+    """32 random bytes, good once and for 5 seconds."""
+    proof: _builtins.bytes
+    """32 random bytes, which show that the socket has reached this server."""
     def __init__(
         self,
         *,
-        pid: _builtins.int = ...,
-        fd: _builtins.int = ...,
-        name: _builtins.str = ...,
-        size: _builtins.int = ...,
-        requests: Global___Pipe | None = ...,
-        responses: Global___Pipe | None = ...,
+        port: _builtins.int = ...,
+        unix: _builtins.str = ...,
+        ticket: _builtins.bytes = ...,
+        proof: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "responses", b"responses"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "port", b"port", "unix", b"unix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "name", b"name", "pid", b"pid", "requests", b"requests", "responses", b"responses", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "port", b"port", "proof", b"proof", "ticket", b"ticket", "unix", b"unix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["port", "unix"]  # noqa: Y015
+    _WhichOneofArgType_place: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
 
-Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
-
-@_typing.final
-class Pipe(_message.Message):
-    """A pipe of the server's process."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    FD_FIELD_NUMBER: _builtins.int
-    INODE_FIELD_NUMBER: _builtins.int
-    fd: _builtins.int
-    """Open /proc/PID/fd/FD, but only if that link shows `inode`."""
-    inode: _builtins.int
-    """Tells this pipe from whatever takes its descriptor later."""
-    def __init__(
-        self,
-        *,
-        fd: _builtins.int = ...,
-        inode: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "inode", b"inode"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Pipe: _TypeAlias = Pipe  # noqa: Y015
+Global___DirectOffer: _TypeAlias = DirectOffer  # noqa: Y015

@@ -1,6 +1,8 @@
 """What a client's channel and the server must agree on."""
 
+import codecs
 import ipaddress
+import re
 from urllib.parse import unquote
 
 STREAM_METHOD = "/bnserve.v1.BatchNormService/Stream"
@@ -19,20 +21,39 @@ OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+_SCHEME = re.compile(r"^(ipv4|ipv6|dns):(///)?")
+_DEFAULT_PORT = "443"
+
+
+def is_unix(address: str) -> bool:
+    return address.startswith(("unix:", "unix-abstract:"))
+
+
+def hosts_of(address: str) -> list[tuple[str, str]]:
+    """List the (host, port) pairs of a gRPC target, listening address or peer."""
+    if is_unix(address):
+        return []
+    pairs = []
+    for part in unquote(_SCHEME.sub("", address)).split(","):
+        host, colon, port = part.rpartition(":")
+        if not colon or part.endswith("]"):
+            host, port = part, _DEFAULT_PORT
+        pairs.append((host.strip("[]"), port))
+    return pairs
+
 
 def is_local(address: str) -> bool:
     """Whether a gRPC target, listening address or peer is a Unix socket or on loopback."""
-    if address.startswith(("unix:", "unix-abstract:")):
-        return True
-    for scheme in ("ipv4:", "ipv6:", "dns:///", "dns:"):
-        address = address.removeprefix(scheme)
-    return all(
-        _is_loopback(part.rpartition(":")[0] or part) for part in unquote(address).split(",")
-    )
+    return all(_is_loopback(host) for host, _ in hosts_of(address))
+
+
+def pem(file: bytes) -> bytes:
+    """Return a PEM file's contents as gRPC takes them, which is without a byte order mark."""
+    return file.replace(codecs.BOM_UTF8, b"")
 
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"

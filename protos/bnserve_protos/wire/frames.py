@@ -31,20 +31,20 @@ def item(message: bytes) -> bytes:
     return b"".join((_ITEM_TAG, _varint(len(message)), message))
 
 
-def pack(parts: list[bytes], chunk: memoryview | None = None) -> bytes:
+def pack(message: bytes, chunk: memoryview | None) -> bytes:
+    """Join a serialized frame and its chunk into one gRPC message."""
     if chunk is None:
-        return b"".join(parts)
-    return b"".join((_CHUNK_TAG, _varint(len(chunk)), chunk, *parts))
+        return message
+    return b"".join((_CHUNK_TAG, _varint(len(chunk)), chunk, message))
 
 
 def unpack(kind: type[Frame], data: bytes) -> tuple[Frame, memoryview]:
-    """A frame, and its chunk as a view of `data`."""
+    """Split a gRPC message into its frame, and its chunk as a view of `data`."""
     start, end = _leading_chunk(data)
     frame = parse(kind, data[end:])
     # Of two chunks in one frame, protobuf keeps the later.
-    return frame, memoryview(frame.chunk) if frame.HasField("chunk") else memoryview(data)[
-        start:end
-    ]
+    chunk = memoryview(frame.chunk) if frame.HasField("chunk") else memoryview(data)[start:end]
+    return frame, chunk
 
 
 def parse(kind: type[AnyMessage], data: bytes) -> AnyMessage:

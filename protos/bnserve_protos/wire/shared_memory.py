@@ -1,104 +1,57 @@
-"""A stream's shared memory and pipes: made by the server, opened by a client on the same host.
+"""A stream's shared memory: a memfd that the server makes, and passes over a Unix socket.
 
-The client opens them through /proc, so the server never opens a name that a client gave it. Seals
-fix the memory's size, so neither side can make the other fault on a page that has gone.
+Seals fix its size, so neither side can make the other fault on a page that has gone.
 """
 
-import contextlib
+import ctypes
 import fcntl
-import io
 import mmap
 import os
-import secrets
-import struct
 import sys
-from pathlib import Path
-from typing import NamedTuple
 
-from bnserve_protos import v1 as pb
-
-FRAME_LENGTH = struct.Struct("<I")
-"""What precedes each frame in a pipe."""
-
-
-class Ends(NamedTuple):
-    """One side's share of it all."""
-
-    memory: mmap.mmap
-    incoming: io.FileIO
-    outgoing: io.FileIO
+# Linux's own numbers. A Python that was built for an older glibc, as conda-forge's is, lacks their
+# names, and os.memfd_create too.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_SEALS = _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW
 
 
 class Segment:
     """The server's side. The mapping outlives `close` for as long as any view of it does."""
 
     def __init__(self, size: int) -> None:
-        if sys.platform != "linux":
-            raise OSError("shared memory needs Linux")
-        name = f"bnserve-{secrets.token_hex(16)}"
-        with contextlib.ExitStack() as files:
-            self._fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            files.callback(os.close, self._fd)
-            os.ftruncate(self._fd, size)
-            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, _seals())
-            incoming, outgoing = (files.enter_context(_pipe_end(mode)) for mode in "rw")
-            self.ends = Ends(mmap.mmap(self._fd, size), incoming, outgoing)
-            self.close = files.pop_all().close
-        self.offer = pb.SharedMemory(
-            pid=os.getpid(),
-            fd=self._fd,
-            name=name,
-            size=size,
-            requests=_offer(incoming),
-            responses=_offer(outgoing),
-        )
+        self.fd = _memfd_create()
+        try:
+            os.ftruncate(self.fd, size)
+            fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEALS)
+            self.memory = mmap.mmap(self.fd, size)
+        except OSError:
+            self.close()
+            raise
 
     def resident_bytes(self) -> int:
-        return os.fstat(self._fd).st_blocks * 512
+        return os.fstat(self.fd).st_blocks * 512
+
+    def close(self) -> None:
+        os.close(self.fd)
 
 
-def attach(offer: pb.SharedMemory) -> Ends:
-    """The client's side. Raises OSError unless it is the very segment that the server named."""
-    if not offer.name.startswith("bnserve-"):
-        raise OSError("the offer is not of bnserve's shared memory")
-    with _open(offer.pid, offer.fd, f"/memfd:{offer.name} (deleted)", "r+") as file:
-        if fcntl.fcntl(file, fcntl.F_GET_SEALS) & _seals() != _seals():
+def attach(fd: int) -> mmap.mmap:
+    """Map the memory that a server has passed, and close `fd`. Raises OSError if it is unsealed."""
+    try:
+        if fcntl.fcntl(fd, _F_GET_SEALS) & _SEALS != _SEALS:
             raise OSError("the shared memory is not sealed")
-        memory = mmap.mmap(file.fileno(), 0)
-    with contextlib.ExitStack() as on_failure:
-        # Opened to read as well, the outgoing pipe always has a reader, and raises no SIGPIPE.
-        incoming, outgoing = (
-            on_failure.enter_context(_open(offer.pid, pipe.fd, f"pipe:[{pipe.inode}]", mode))
-            for pipe, mode in ((offer.responses, "r"), (offer.requests, "r+"))
-        )
-        on_failure.pop_all()
-    return Ends(memory, incoming, outgoing)
+        return mmap.mmap(fd, 0)
+    finally:
+        os.close(fd)
 
 
-def _open(pid: int, fd: int, name: str, mode: str) -> io.FileIO:
-    link = Path(f"/proc/{pid}/fd/{fd}")
-    if str(link.readlink()) == name:
-        file = io.FileIO(
-            link, mode, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
-        )
-        # The link may have changed between the look and the opening.
-        if str(Path(f"/proc/self/fd/{file.fileno()}").readlink()) == name:
-            return file
-        file.close()
-    raise OSError(f"{link} is not {name}")
-
-
-def _pipe_end(mode: str) -> io.FileIO:
-    """One end is enough: opening it through /proc gives whichever end is asked for."""
-    ends = dict(zip("rw", os.pipe(), strict=True))
-    kept = ends.pop(mode)
-    os.close(*ends.values())
-    return io.FileIO(kept, mode)
-
-
-def _offer(pipe: io.FileIO) -> pb.Pipe:
-    return pb.Pipe(fd=pipe.fileno(), inode=os.fstat(pipe.fileno()).st_ino)
-
-
-def _seals() -> int:
-    return fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+def _memfd_create() -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
+        raise OSError("shared memory needs Linux with memfd_create")
+    fd: int = libc.memfd_create(b"bnserve", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "cannot create shared memory")
+    return fd

@@ -11,13 +11,15 @@ from bnserve_kernels.errors import Error
 from bnserve_protos import v1 as pb
 from bnserve_server.operations import forward
 from bnserve_server.rpc.reply import Reply
-from bnserve_server.rpc.stream_call import Lent, StreamCall
+from bnserve_server.rpc.stream_call import StreamCall, StreamState
 
 _PLAIN = ["x", "session", "known_version"]
 _LONGEST_RUN = 256
 
 
-async def answer_alike(stream: Lent, first: Reply, calls: Sequence[pb.Call], start: int) -> int:
+async def answer_alike(
+    stream: StreamState, first: Reply, calls: Sequence[pb.Call], start: int
+) -> int:
     """Answer the calls from `start` on that are like the one just answered. Returns how many."""
     request, response = first.request.forward, first.message.forward
     is_plain = (

@@ -1,41 +1,56 @@
 """A stream's incoming frames, as calls and then their chunks."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
+from bnserve_server.rpc.channels import GONE, Channel
 from bnserve_server.rpc.watchdog import Watchdog
-
-Frame = tuple[pb.StreamRequest, memoryview]
-
-_NO_CHUNK = memoryview(b"")
 
 
 class Inbox:
-    def __init__(self, read: Callable[[], Awaitable[Frame | None]], watchdog: Watchdog) -> None:
-        self._read_frame = read
-        self._watchdog = watchdog
-        self._chunk = _NO_CHUNK
+    def __init__(
+        self,
+        channel: Channel,
+        watchdog: Watchdog,
+        inspect: Callable[[pb.StreamRequest], None],
+        end: Callable[[Exception], None],
+    ) -> None:
+        """`inspect` sees each frame first. A bad frame goes to `end`, even if a call awaits it."""
+        self._channel, self._watchdog, self._inspect, self._end = channel, watchdog, inspect, end
         self._early: pb.StreamRequest | None = None
         self._finished = False
 
+    def move_to(self, channel: Channel) -> None:
+        self._channel = channel
+
     async def frame(self) -> pb.StreamRequest | None:
-        """The next frame, or None after the last. The chunks of a failed call are passed over."""
+        """Return the next frame, or None after the last. A failed call's chunks are passed over."""
         frame, self._early = self._early, None
         if frame is None and not self._finished:
-            self._chunk = _NO_CHUNK
-            frame, self._chunk = await self._read_frame() or (None, _NO_CHUNK)
+            try:
+                if (frame := await self._channel.read()) is not None:
+                    self._inspect(frame)
+            except Exception as cause:
+                self._end(cause)
+                frame = None
             self._finished = frame is None
         return frame
 
-    async def chunk(self) -> memoryview:
-        """The next bytes of the latest call's attachments."""
+    async def read_chunk(self, into: memoryview) -> int:
+        """Read the latest call's next chunk into the start of `into`, and return its size."""
         with self._watchdog:
-            while not self._chunk:
+            while not (size := self._channel.chunk_left):
                 frame = await self.frame()
                 if frame is None or frame.calls:
                     self._early = frame
                     got = "a new call" if frame else "the end of the stream"
                     raise invalid("chunk", "the rest of the call's attachments", got)
-        chunk, self._chunk = self._chunk, _NO_CHUNK
-        return chunk
+            if size > len(into):
+                raise invalid("chunk", f"at most the attachment's last {len(into)} bytes", size)
+            try:
+                await self._channel.read_chunk(into[:size])
+            except GONE as cause:
+                self._end(cause)
+                raise
+        return size

@@ -12,9 +12,11 @@ from grpc_reflection.v1alpha import reflection
 from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
 from bnserve_server.core import Core
-from bnserve_server.rpc import open_inference, stream, tls
-from bnserve_server.rpc.door import Context, Door
+from bnserve_server.rpc import open_inference, stream
+from bnserve_server.rpc.admission import Admission, Context
+from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.table import BATCH_NORM, METHODS, SESSIONS, reported
+from bnserve_server.rpc.tls import Certificates
 from bnserve_server.rpc.tokens import Guard, Tokens
 from bnserve_server.rpc.unary import Unary
 
@@ -28,26 +30,38 @@ class Listener:
     def __init__(self, core: Core) -> None:
         self.is_serving = False
         self._config = config = core.config
-        self._door = Door(core, Tokens(config))
+        self._admission = Admission(core, Tokens(config))
         self._health = health.aio.HealthServicer()
-        guards = [Guard(self._door.tokens, self._refusal)] if self._door.tokens.required else []
+        guards = (
+            [Guard(self._admission.tokens, self._refusal)]
+            if self._admission.tokens.required
+            else []
+        )
         self._server = grpc.aio.server(interceptors=guards, options=_options(core))
         self._add_services()
-        self.address = self._bind(tls.credentials(config))
+        certificates = Certificates.of(config)
+        self._require_guard(config.listen, certificates)
+        if config.direct and config.direct.lower() != "off":
+            self._require_guard(config.direct, certificates)
+        self.address = self._bind(certificates)
+        self._direct = DirectListener(config, self.address, certificates)
+        self.direct_address = self._direct.address
 
     async def start(self) -> None:
         await self._report(serving=False)
         await self._server.start()
+        self._direct.start()
 
     async def open(self) -> None:
-        self._door.warm.set()
+        self._admission.warm.set()
         await self._report(serving=True)
 
     async def drain(self) -> None:
         await self._report(serving=False)
-        grace = self._config.drain_seconds if self._door.warm.is_set() else 0
-        self._door.close()
+        grace = self._config.drain_seconds if self._admission.warm.is_set() else 0
+        self._admission.close()
         await self._server.stop(grace)
+        await self._direct.close()
 
     async def _report(self, serving: bool) -> None:
         self.is_serving = serving
@@ -55,9 +69,9 @@ class Listener:
             await self._health.set(service, _Health.SERVING if serving else _Health.NOT_SERVING)
 
     def _add_services(self) -> None:
-        unary = Unary(self._door)
+        unary = Unary(self._admission)
         services: dict[str, dict[str, Any]] = defaultdict(dict)
-        services[BATCH_NORM]["Stream"] = stream.handler(self._door)
+        services[BATCH_NORM]["Stream"] = self._admission.handler(stream.LABELS, self._serve_stream)
         for method in (*METHODS.values(), *open_inference.METHODS):
             services[method.service][method.name] = unary.handler(method)
         self._server.add_generic_rpc_handlers(
@@ -67,19 +81,25 @@ class Listener:
         listed = BATCH_NORM, SESSIONS, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(listed, self._server)
 
-    def _bind(self, credentials: grpc.ServerCredentials | None) -> str:
-        config, address = self._config, self._config.listen
-        guarded = credentials and (self._door.tokens.required or config.tls_client_ca)
+    async def _serve_stream(self, context: Context, labels: object) -> Error | None:
+        return await stream.Stream(self._admission, self._direct, context).serve()
+
+    def _require_guard(self, address: str, certificates: Certificates | None) -> None:
+        config = self._config
+        guarded = certificates and (self._admission.tokens.required or config.tls_client_ca)
         if not (channel.is_local(address) or guarded or config.insecure):
             raise FailedPrecondition(
                 f"{address} is not loopback, so it needs TLS (--tls-cert, --tls-key) with tokens "
                 "(--token-file) or client certificates (--tls-client-ca), or else --insecure"
             )
+
+    def _bind(self, certificates: Certificates | None) -> str:
+        address = self._config.listen
         if _is_taken(address):
             raise FailedPrecondition(f"cannot listen on {address}: another server is there")
         try:
-            if credentials:
-                port = self._server.add_secure_port(address, credentials)
+            if certificates:
+                port = self._server.add_secure_port(address, certificates.grpc_credentials())
             else:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
@@ -101,16 +121,20 @@ class Listener:
         if (service, name) == (health.SERVICE_NAME, "Check"):
             return grpc.stream_unary_rpc_method_handler(check_health)
         kind = "bidi_stream" if name in ("Stream", "ServerReflectionInfo") else "unary"
-        return self._door.handler((kind, service, name), refuse)
+        return self._admission.handler((kind, service, name), refuse)
 
 
 def _options(core: Core) -> list[tuple[str, int | str]]:
+    most_pending = min(max(2 * core.config.max_streams, 1000), 2**30)
     options = dict(channel.OPTIONS) | {
         "grpc.so_reuseport": 0,
         "grpc.http2.lookahead_bytes": core.budget.window,
         "grpc.http2.min_ping_interval_without_data_ms": channel.KEEPALIVE_MS // 4,
         # Twice the limit, so that a message somewhat over it gets our error and its advice.
         "grpc.max_receive_message_length": min(2 * core.config.max_message_bytes, 2**31 - 1),
+        # By default gRPC cancels calls once a thousand wait for the event loop to take them.
+        "grpc.server.max_pending_requests": most_pending,
+        "grpc.server.max_pending_requests_hard_limit": most_pending + 1,
         # Decompression would let a small message take a large one's memory.
         "grpc.compression_enabled_algorithms_bitset": 1,
     }

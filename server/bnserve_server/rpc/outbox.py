@@ -5,62 +5,91 @@ from collections import deque
 from collections.abc import Callable
 
 from bnserve_protos.wire import frames
-from bnserve_server.rpc.carrier import Carrier
+from bnserve_server.rpc.channels import Channel
 from bnserve_server.rpc.watchdog import Watchdog
 
-Gone = Callable[[bool], None]
-"""Told whether a reply was sent, or dropped with the stream."""
+OnGone = Callable[[bool], None]
+"""Told whether a part of a frame was sent, or dropped with the stream."""
 
 
 class Outbox:
-    def __init__(self, carrier: Carrier, watchdog: Watchdog) -> None:
+    def __init__(self, channel: Channel, watchdog: Watchdog, on_frame: Callable[[], None]) -> None:
+        """`on_frame` is called for each frame that has been sent."""
         self.unsent_bytes = 0
-        self._carrier = carrier
-        self._watchdog = watchdog
-        self._pieces: deque[tuple[bytes, memoryview | None, Gone | None]] = deque()
-        self._filled, self._sent = asyncio.Event(), asyncio.Event()
+        self._channel, self._watchdog, self._on_frame = channel, watchdog, on_frame
+        self._parts: deque[tuple[bytes, memoryview | None, OnGone | None]] = deque()
+        self._draining: tuple[Channel, int] | None = None
+        """The channel that has yet to finish a frame, and how many parts that holds."""
+        self._is_flush_due = False
+        self._blocked, self._sent = asyncio.Event(), asyncio.Event()
 
-    def add_chunk(self, head: bytes, chunk: memoryview) -> None:
-        self._pieces.append((head, chunk, None))
-        self.unsent_bytes += len(head) + len(chunk)
-        self._filled.set()
+    @property
+    def channel(self) -> Channel | None:
+        """The channel, unless it is in the middle of a frame."""
+        return None if self._draining else self._channel
 
-    def add_replies(self, replies: list[bytes], gone: Gone) -> None:
-        self._pieces.append((part := b"".join(map(frames.item, replies)), None, gone))
-        self.unsent_bytes += len(part)
-        self._filled.set()
+    def move_to(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def add(
+        self,
+        part: bytes,
+        chunk: memoryview | None = None,
+        on_gone: OnGone | None = None,
+        flush: bool = False,
+    ) -> None:
+        """Queue a serialized part of a frame. Without `flush` it waits a turn for others."""
+        self._parts.append((part, chunk, on_gone))
+        self.unsent_bytes += len(part) + (len(chunk) if chunk else 0)
+        if flush:
+            self.flush()
+        elif not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        """Write as many frames as the channel takes at once, and leave the rest to `write`."""
+        self._is_flush_due = False
+        while self._parts and not self._draining:
+            parts: list[bytes] = []
+            nbytes = 0
+            for part, chunk, _ in self._parts:
+                if parts and (chunk is not None or nbytes > frames.BATCH_BYTES):
+                    break
+                parts.append(part)
+                nbytes += len(part)
+            if self._channel.write(b"".join(parts), self._parts[0][1]):
+                self._settle(len(parts), sent=True)
+            else:
+                self._draining = self._channel, len(parts)
+                self._blocked.set()
+
+    async def write(self) -> None:
+        """Finish the frames that could not be written at once, until cancelled."""
+        while True:
+            await self._blocked.wait()
+            while self._draining:
+                channel, count = self._draining
+                with self._watchdog:
+                    await channel.drain()
+                self._draining = None
+                self._settle(count, sent=True)
+                self.flush()
+            self._blocked.clear()
 
     async def next_frame_sent(self) -> None:
         self._sent.clear()
         await self._sent.wait()
 
-    async def write(self) -> None:
-        """Write until cancelled."""
-        while True:
-            await self._filled.wait()
-            self._filled.clear()
-            while self._pieces:
-                await self._write_frame()
-                self._sent.set()
-
     def drop(self) -> None:
-        self._settle(len(self._pieces), sent=False)
-
-    async def _write_frame(self) -> None:
-        parts: list[bytes] = []
-        nbytes = 0
-        for part, chunk, _ in self._pieces:
-            if parts and (chunk is not None or nbytes > frames.BATCH_BYTES):
-                break
-            parts.append(part)
-            nbytes += len(part)
-        with self._watchdog:
-            await self._carrier.write(frames.pack(parts, self._pieces[0][1]))
-        self._settle(len(parts), sent=True)
+        self._settle(len(self._parts), sent=False)
 
     def _settle(self, count: int, sent: bool) -> None:
         for _ in range(count):
-            part, chunk, gone = self._pieces.popleft()
+            part, chunk, on_gone = self._parts.popleft()
             self.unsent_bytes -= len(part) + (len(chunk) if chunk else 0)
-            if gone:
-                gone(sent)
+            if on_gone:
+                on_gone(sent)
+        if sent:
+            self._on_frame()
+            self._sent.set()

@@ -5,9 +5,9 @@ from time import perf_counter
 import grpc
 
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import errors
+from bnserve_protos.wire import errors, frames
 from bnserve_server.metrics import SEND
-from bnserve_server.rpc.stream_call import Lent, StreamCall
+from bnserve_server.rpc.stream_call import StreamCall, StreamState
 from bnserve_server.rpc.table import METHODS, reported
 from bnserve_server.series import Labels
 
@@ -29,24 +29,30 @@ class Reply:
     )
 
     def __init__(
-        self, stream: Lent, call: StreamCall, field: str, request: pb.Call, stands_for: int = 1
+        self,
+        stream: StreamState,
+        call: StreamCall,
+        field: str,
+        request: pb.Call,
+        stands_for: int = 1,
     ) -> None:
         self.call, self.request, self.message = call, request, pb.Reply(id=request.id)
         self._stream, self._field = stream, field
         self._code = _OK
         self._began = self._ready = perf_counter()
-        stream.owed.add(self)
+        stream.unanswered.add(self)
         self._count(stands_for)
 
-    def send(self) -> None:
+    def send(self, flush: bool = False) -> None:
         self._ready = perf_counter()
-        self._stream.outbox.add_replies([self.message.SerializeToString()], self.gone)
+        part = frames.item(self.message.SerializeToString())
+        self._stream.outbox.add(part, None, self.gone, flush)
 
     def send_many(self, replies: list[bytes]) -> None:
         """Serialized replies to a run of calls, for all of which this one now stands."""
         self._count(len(replies))
         self._ready = perf_counter()
-        self._stream.outbox.add_replies(replies, self.gone)
+        self._stream.outbox.add(b"".join(map(frames.item, replies)), None, self.gone)
 
     def fail(self, cause: Exception) -> None:
         name = METHODS[self._field].name if self._field in METHODS else "Stream"
@@ -56,7 +62,7 @@ class Reply:
         self.send()
 
     def gone(self, sent: bool) -> None:
-        self._stream.owed.discard(self)
+        self._stream.unanswered.discard(self)
         self.call.release()
         metrics, now = self._stream.core.metrics, perf_counter()
         for labels in self._labels:

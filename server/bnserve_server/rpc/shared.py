@@ -9,14 +9,14 @@ from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import Error, ResourceExhausted, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
-from bnserve_protos.wire.shared_memory import Ends, Segment
+from bnserve_protos.wire.shared_memory import Segment
 from bnserve_server.core import Core
 
 _LARGEST = 16 << 30
 """Of address space, which thousands of streams must be able to map."""
 
 
-class Shared:
+class SharedMemory:
     def __init__(self, core: Core, end: Callable[[Error], None]) -> None:
         self._core = core
         self._end = end
@@ -24,25 +24,20 @@ class Shared:
         self._top = 0
         self._is_evicted = False
 
-    def open(self, response: pb.OpenResponse) -> None:
-        """Offer shared memory if it can be had. If not, the client just stays on the socket."""
+    def open(self) -> list[int]:
+        """Make the memory and return its descriptor, or nothing if it cannot be had."""
         with contextlib.suppress(OSError):
-            self._segment = self._segment or Segment(min(self._core.budget.total, _LARGEST))
-            response.shared_memory.CopyFrom(self._segment.offer)
-
-    def ends(self) -> Ends:
-        if self._segment is None:
-            raise invalid("use_pipes", "a stream that was offered shared memory", "another")
-        return self._segment.ends
+            self._segment = Segment(min(self._core.budget.total, _LARGEST))
+        return [self._segment.fd] if self._segment else []
 
     def view(self, name: str, place: pb.Attachment) -> Array:
-        size = self._segment.offer.size if self._segment else 0
+        size = len(self._segment.memory) if self._segment else 0
         start, end = place.shared_offset, place.shared_offset + place.size
         if self._segment is None or end > size:
             expected = f"a place within the stream's {size} bytes of shared memory"
             raise invalid(name, expected, f"bytes {start} to {end}")
         self._count(max(self._top, end))
-        return np.frombuffer(self._segment.ends.memory, np.uint8, place.size, start)
+        return np.frombuffer(self._segment.memory, np.uint8, place.size, start)
 
     def shrink(self, top: int) -> None:
         """The client frees the pages itself, and is believed only as far as they are gone."""

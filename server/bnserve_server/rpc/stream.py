@@ -2,27 +2,28 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
-import grpc
-
 from bnserve_kernels.errors import Error, invalid
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import frames
-from bnserve_protos.wire.channel import is_local
+from bnserve_protos.wire import errors
+from bnserve_protos.wire.sockets import FrameSocket
 from bnserve_server.rpc import batching
-from bnserve_server.rpc.carrier import GONE, Carrier
-from bnserve_server.rpc.door import Context, Door, shutting_down
-from bnserve_server.rpc.inbox import Frame, Inbox
+from bnserve_server.rpc.admission import Admission, Context, shutting_down
+from bnserve_server.rpc.channels import GONE, DirectChannel, GrpcChannel
+from bnserve_server.rpc.direct import DirectListener
+from bnserve_server.rpc.inbox import Inbox
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.reply import Reply
-from bnserve_server.rpc.shared import Shared
-from bnserve_server.rpc.stream_call import Lent, StreamCall
+from bnserve_server.rpc.shared import SharedMemory
+from bnserve_server.rpc.stream_call import StreamCall, StreamState
 from bnserve_server.rpc.table import BATCH_NORM, METHODS, reported
 from bnserve_server.rpc.watchdog import Watchdog
-from bnserve_server.series import Labels
+
+LABELS = "bidi_stream", BATCH_NORM, "Stream"
 
 # A client that does not read gets no further than these, and so holds little of the budget.
 _MOST_UNSENT_BYTES = 8 << 20
@@ -30,64 +31,74 @@ _MOST_CALLS = 4096
 _TURN_SECONDS = 0.002
 """How long one stream's calls may keep the event loop from the others."""
 _DRAIN_POLL_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT = pb.StreamResponse(heartbeat=True).SerializeToString()
 
 
-def handler(door: Door) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def serve(context: Context, labels: Labels) -> Error | None:
-        return await _Stream(door, context, labels).serve()
-
-    return door.handler(("bidi_stream", BATCH_NORM, "Stream"), serve)
-
-
-class _Stream:
-    def __init__(self, door: Door, context: Context, labels: Labels) -> None:
-        self._door, self._core, self._context = door, door.core, context
-        self._ended: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
-        self._carrier = Carrier(door, context, labels)
+class Stream:
+    def __init__(self, admission: Admission, listener: DirectListener, context: Context) -> None:
+        self._admission, self._listener, self._context = admission, listener, context
+        self._core = core = admission.core
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[Error | None] = self._loop.create_future()
         self._watchdogs = reading, writing = [
-            Watchdog(door.core.config.stall_seconds, complaint, self._end)
+            Watchdog(core.config.stall_seconds, complaint, self._end)
             for complaint in ("stopped in the middle of a tensor", "read nothing")
         ]
-        self._lent = Lent(
-            door.core,
-            Inbox(self._read_frame, reading),
-            Outbox(self._carrier, writing),
-            Shared(door.core, self._end),
+        channel = GrpcChannel(context, admission.check_size, core.metrics)
+        self._state = StreamState(
+            core,
+            Inbox(channel, reading, self._inspect, self._end_with),
+            Outbox(channel, writing, self._count_sent),
+            SharedMemory(core, self._end),
             kept=set(),
-            owed=set(),
+            unanswered=set(),
         )
-        self._token = door.tokens.presented(context)
-        self._writable = self._draining = False
+        self._token = admission.tokens.presented(context)
+        self._opening: pb.OpenRequest | None = None
+        self._offers: list[pb.DirectOffer] = []
+        self._direct: DirectChannel | None = None
+        self._heartbeat: asyncio.TimerHandle | None = None
+        self._writable = self._draining = self._wants_heartbeat = False
         self._turn_ends = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> Error | None:
-        self._door.closing.add(self._drain)
+        """Serve calls until the stream ends, and return the error that it ends with, if any."""
+        self._admission.closing.add(self._drain)
         self._spawn(self._read())
-        self._spawn(self._lent.outbox.write())
+        self._spawn(self._state.outbox.write())
         try:
-            error = await self._ended
+            try:
+                error = await self._ended
+            finally:
+                self._stop()
+            if error and self._wants_heartbeat:
+                await self._announce(error)
         finally:
-            self._door.closing.discard(self._drain)
-            self._close()
+            if self._direct:
+                self._direct.close()
         return reported(error, "Stream") if error and not self._draining else error
 
     async def _read(self) -> None:
-        inbox, outbox, owed = self._lent.inbox, self._lent.outbox, self._lent.owed
+        state = self._state
+        inbox, outbox, unanswered = state.inbox, state.outbox, state.unanswered
         while (frame := await inbox.frame()) is not None:
             calls, started = frame.calls[:], 0
             while started < len(calls):
-                while outbox.unsent_bytes > _MOST_UNSENT_BYTES or len(owed) >= _MOST_CALLS:
+                while outbox.unsent_bytes > _MOST_UNSENT_BYTES or len(unanswered) >= _MOST_CALLS:
                     await outbox.next_frame_sent()
                 if self._draining or self._ended.done():
                     return
                 started += 1
                 reply = await self._start(calls[started - 1], is_last=started == len(calls))
                 if started < len(calls):
-                    started += await batching.answer_alike(self._lent, reply, calls, started)
+                    started += await batching.answer_alike(state, reply, calls, started)
                     await self._take_turns()
-            await self._take_turns(is_due=len(calls) > 1)
-        while owed:
+            # A direct channel waits for the event loop whenever its buffer is empty.
+            if len(calls) > 1 or not self._direct:
+                await self._take_turns(is_due=len(calls) > 1)
+        while unanswered:
             await outbox.next_frame_sent()
         self._end(None)
 
@@ -97,28 +108,30 @@ class _Stream:
             await asyncio.sleep(0)
             self._turn_ends = perf_counter() + _TURN_SECONDS
 
-    async def _read_frame(self) -> Frame | None:
-        """A bad frame ends the stream, even if a call was waiting for it."""
-        try:
-            if (data := await self._carrier.read()) is None:
-                return None
-            frame, chunk = frames.unpack(pb.StreamRequest, data)
-            self._writable = self._door.tokens.check(self._token)
-            for handle in frame.release:
-                self._core.kept.release(handle)
-            if frame.HasField("shared_bytes"):
-                self._lent.shared.shrink(frame.shared_bytes)
-            if frame.use_pipes:
-                await self._carrier.use_pipes(self._lent.shared.ends())
-        except Exception as cause:
-            self._end_with(cause)
-            return None
-        return frame, chunk
+    def _inspect(self, frame: pb.StreamRequest) -> None:
+        """Check the token again, and act on all of a frame but its calls and its chunk."""
+        self._core.metrics.received[LABELS] += 1
+        self._writable = self._admission.tokens.check(self._token)
+        for handle in frame.release[:]:
+            self._core.kept.release(handle)
+        if frame.HasField("shared_bytes"):
+            self._state.shared.shrink(frame.shared_bytes)
+        if frame.use_direct:
+            if self._direct is None:
+                raise invalid("use_direct", "a stream whose ticket has been presented", "another")
+            self._withdraw_offers()
+            self._state.inbox.move_to(self._direct)
+            self._state.outbox.move_to(self._direct)
+
+    def _count_sent(self) -> None:
+        self._core.metrics.sent[LABELS] += 1
 
     async def _start(self, request: pb.Call, is_last: bool) -> Reply:
         field = request.WhichOneof("request") or ""
-        call = StreamCall(self._lent, request, is_last, self._writable)
-        reply = Reply(self._lent, call, field, request)
+        call = StreamCall(self._state, request, is_last, self._writable)
+        reply = Reply(self._state, call, field, request)
+        if self._wants_heartbeat and self._heartbeat is None:
+            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
         try:
             if method := METHODS.get(field):
                 response = getattr(reply.message, field)
@@ -131,7 +144,7 @@ class _Stream:
         except Exception as cause:
             self._fail(reply, cause)
         else:
-            reply.send()
+            reply.send(flush=is_last)
         return reply
 
     async def _finish(self, reply: Reply, later: Callable[[], Awaitable[None]]) -> None:
@@ -140,7 +153,7 @@ class _Stream:
         except Exception as cause:
             self._fail(reply, cause)
         else:
-            reply.send()
+            reply.send(flush=len(self._state.unanswered) == 1)
 
     def _fail(self, reply: Reply, cause: Exception) -> None:
         # What has ended the stream is not this call's failure: the client will send it again.
@@ -152,11 +165,44 @@ class _Stream:
             raise invalid("request", "one that this server knows", None)
         response.retention = self._core.config.retention_seconds
         response.numbers_writes = True
-        if request.open.shared_memory and is_local(self._context.peer()):
-            self._lent.shared.open(response)
+        response.replicated = self._core.store.database.shared
+        self._wants_heartbeat |= request.open.heartbeat
+        response.heartbeat_seconds = _HEARTBEAT_SECONDS if self._wants_heartbeat else 0
+        if request.open.HasField("direct") and self._opening is None:
+            self._opening = request.open
+            self._offers = self._listener.offers(request.open, self._context.peer(), self._attach)
+            response.direct.extend(self._offers)
+
+    def _attach(self, sock: socket.socket) -> list[int]:
+        """Take the socket that has presented a ticket, and return the descriptors to pass on it."""
+        if self._direct:
+            self._direct.close()  # The client gave up on that one, and tried the next offer.
+        framed = FrameSocket(sock, self._admission.check_size)
+        self._direct = DirectChannel(framed, self._watchdogs[0], self._core.metrics)
+        shares = sock.family == socket.AF_UNIX and self._opening and self._opening.shared_memory
+        return self._state.shared.open() if shares else []
+
+    def _withdraw_offers(self) -> None:
+        while self._offers:
+            self._listener.withdraw(self._offers.pop().ticket)
+
+    def _beat(self) -> None:
+        """Show a waiting client that the server is there, as gRPC's pings stop at a proxy."""
+        self._heartbeat = None
+        if self._state.unanswered:
+            if not self._state.outbox.unsent_bytes:
+                self._state.outbox.add(_HEARTBEAT, flush=True)
+            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
+
+    async def _announce(self, error: Error) -> None:
+        """Send the status in a last frame too, as a proxy may hold back the trailers."""
+        message = pb.StreamResponse(ending=errors.to_failure(error)).SerializeToString()
+        with contextlib.suppress(*GONE):
+            if (channel := self._state.outbox.channel) and not channel.write(message, None):
+                await asyncio.wait_for(channel.drain(), _HEARTBEAT_SECONDS)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
 
@@ -171,9 +217,9 @@ class _Stream:
 
     async def _end_when_quiet(self) -> None:
         """Ranks that wait for others do not hold up the end: their shards are in the store."""
-        while any(not reply.call.is_parked for reply in self._lent.owed):
+        while any(not reply.call.is_parked for reply in self._state.unanswered):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._lent.outbox.next_frame_sent(), _DRAIN_POLL_SECONDS)
+                await asyncio.wait_for(self._state.outbox.next_frame_sent(), _DRAIN_POLL_SECONDS)
         self._end(shutting_down())
 
     def _end_with(self, cause: Exception) -> None:
@@ -186,15 +232,20 @@ class _Stream:
         if not self._ended.done():
             self._ended.set_result(error and error.with_traceback(None))
 
-    def _close(self) -> None:
+    def _stop(self) -> None:
+        """Cancel the stream's work, and give back all that it holds."""
+        state = self._state
+        self._admission.closing.discard(self._drain)
+        self._withdraw_offers()
         for task in self._tasks:
             task.cancel()
-        self._lent.outbox.drop()
-        for reply in list(self._lent.owed):
+        state.outbox.drop()
+        for reply in list(state.unanswered):
             reply.gone(sent=False)
-        for handle in list(self._lent.kept):
+        for handle in list(state.kept):
             self._core.kept.release(handle)
         for watchdog in self._watchdogs:
             watchdog.close()
-        self._carrier.close()
-        self._lent.shared.close()
+        if self._heartbeat:
+            self._heartbeat.cancel()
+        state.shared.close()

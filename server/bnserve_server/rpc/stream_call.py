@@ -18,7 +18,7 @@ from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import RECEIVE
 from bnserve_server.rpc.inbox import Inbox
 from bnserve_server.rpc.outbox import Outbox
-from bnserve_server.rpc.shared import Shared
+from bnserve_server.rpc.shared import SharedMemory
 
 if TYPE_CHECKING:
     from bnserve_server.rpc.reply import Reply
@@ -26,15 +26,15 @@ if TYPE_CHECKING:
 _BYTES_AN_ATTACHMENT = 512
 
 
-class Lent(NamedTuple):
-    """What a stream lends to its calls."""
+class StreamState(NamedTuple):
+    """The parts of a stream that its calls work with."""
 
     core: Core
     inbox: Inbox
     outbox: Outbox
-    shared: Shared
+    shared: SharedMemory
     kept: set[bytes]
-    owed: set["Reply"]
+    unanswered: set["Reply"]
 
 
 class StreamCall(Exchange):
@@ -42,7 +42,9 @@ class StreamCall(Exchange):
 
     writer: "_Sender"
 
-    def __init__(self, stream: Lent, message: pb.Call, is_last: bool, writable: bool) -> None:
+    def __init__(
+        self, stream: StreamState, message: pb.Call, is_last: bool, writable: bool
+    ) -> None:
         core = stream.core
         Exchange.__init__(self, core.budget, core.metrics, writable, core.config.stall_seconds)
         self.owner = stream.kept
@@ -113,6 +115,7 @@ class StreamCall(Exchange):
 
     async def advance(self) -> int:
         assert self._awaited
+        self._stream.outbox.flush()  # The rows that were just normalized are still in the cache.
         began = perf_counter()
         filled = await self._take_chunk(self._awaited)
         self._metrics.phases.observe(RECEIVE, perf_counter() - began)
@@ -160,15 +163,9 @@ class StreamCall(Exchange):
         return output
 
     async def _take_chunk(self, awaited: deque[int]) -> int:
-        chunk = await self._stream.inbox.chunk()
         buffer = self.attachments[awaited[0]]
-        start, end = self._filled, self._filled + len(chunk)
-        if end > len(buffer):
-            raise invalid(
-                "chunk", f"at most the attachment's last {len(buffer) - start} bytes", len(chunk)
-            )
-        buffer.data[start:end] = chunk
-        self._filled = end
+        self._filled += await self._stream.inbox.read_chunk(buffer.data[self._filled :])
+        end = self._filled
         if end == len(buffer):
             awaited.popleft()
             self._filled = 0
@@ -206,7 +203,7 @@ class _Sender(StreamWriter):
             nonlocal sent
             for chunk in frames.chunks(raw[sent:end]):
                 head = pb.StreamResponse(chunk_id=self._id, attachment_size=0 if sent else len(raw))
-                self._outbox.add_chunk(head.SerializeToString(), chunk)
+                self._outbox.add(head.SerializeToString(), chunk)
                 sent += len(chunk)
 
         self.count += 1

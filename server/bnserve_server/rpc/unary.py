@@ -12,7 +12,7 @@ from bnserve_protos.wire import frames
 from bnserve_protos.wire.tensors import Spec
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import RECEIVE, SEND
-from bnserve_server.rpc.door import Context, Door, send_headers
+from bnserve_server.rpc.admission import Admission, Context, send_headers
 from bnserve_server.rpc.table import Method, reported
 from bnserve_server.series import Labels
 
@@ -24,18 +24,18 @@ _SURELY_SENT_BYTES = 60 << 10
 
 
 class Unary:
-    def __init__(self, door: Door) -> None:
-        self._door = door
-        self._core = core = door.core
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._core = core = admission.core
         # A message's size is known only once it has been read, so only so many are read at once.
         room = core.budget.total // (2 * _COPIES * core.config.max_message_bytes)
         self._turns = asyncio.Semaphore(max(room, 1))
 
     def handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
         async def serve(context: Context, labels: Labels) -> Error | None:
-            call, request = _UnaryCall(self._door), None
+            call, request = _UnaryCall(self._admission), None
             try:
-                call.writable = self._door.tokens.may_write(context)
+                call.writable = self._admission.tokens.may_write(context)
                 request = await self._read(context, labels, call, method)
                 response = method.response()
                 if later := await method.start(self._core, call, request, response):
@@ -47,7 +47,7 @@ class Unary:
                 call.release()
             return None
 
-        return self._door.handler(("unary", method.service, method.name), serve)
+        return self._admission.handler(("unary", method.service, method.name), serve)
 
     async def _read(self, context: Context, labels: Labels, call: Exchange, method: Method) -> Any:
         began, metrics = perf_counter(), self._core.metrics
@@ -57,7 +57,7 @@ class Unary:
         metrics.phases.observe(RECEIVE, perf_counter() - began)
         metrics.received[labels] += 1
         metrics.bytes["unary", "received"] += len(data)
-        self._door.check_size(len(data))
+        self._admission.check_size(len(data))
         await call.reserve(_COPIES * len(data))
         return frames.parse(method.request, data)
 
@@ -94,12 +94,12 @@ class Unary:
 class _UnaryCall(Exchange):
     """It already holds its input, so it is refused memory at once where a stream's call waits."""
 
-    __slots__ = ("_door",)
+    __slots__ = ("_admission",)
 
-    def __init__(self, door: Door) -> None:
-        super().__init__(door.core.budget, door.core.metrics, writable=False, patience=0)
-        self._door = door
+    def __init__(self, admission: Admission) -> None:
+        super().__init__(admission.core.budget, admission.core.metrics, writable=False, patience=0)
+        self._admission = admission
 
     async def admit(self, working: int = 0, output: Spec | None = None, spare: Any = None) -> None:
-        self._door.check_size(output.nbytes if output else 0)
+        self._admission.check_size(output.nbytes if output else 0)
         await super().admit(working, output, spare)

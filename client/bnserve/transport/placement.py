@@ -6,13 +6,16 @@ from bnserve.transport.arena import Arena
 from bnserve.transport.call import Call
 from bnserve_kernels import layout
 from bnserve_kernels.arrays import Array
+from bnserve_kernels.errors import Error
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.buffers import BufferPool
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec
 
 
-class Flight:
+class Placement:
     """Holds the call's places in shared memory until the reply, even if nobody waits for it."""
+
+    chunk: memoryview
 
     def __init__(self, call: Call, pool: BufferPool) -> None:
         self.call = call
@@ -22,8 +25,8 @@ class Flight:
         self._arrived: list[Array] = []
         self._filled = 0
 
-    def depart(self, arena: Arena | None) -> tuple[pb.Call, list[Array]]:
-        """What to merge into the call's message, and the bytes that must follow it in chunks."""
+    def place_inputs(self, arena: Arena | None) -> tuple[pb.Call, list[Array]]:
+        """Return what to merge into the call's message, and the bytes that follow it in chunks."""
         places, chunked = pb.Call(), []
         for index, (array, spec) in enumerate(self.call.inputs):
             place = places.attachments.add(size=spec.nbytes)
@@ -44,17 +47,20 @@ class Flight:
             places.output.size, places.output.shared_offset = self.call.output.nbytes, offset
         return places, chunked
 
-    def land(self, attachment_size: int, chunk: memoryview) -> None:
+    def expect_chunk(self, attachment_size: int, size: int) -> None:
+        """Make `chunk` the place of the reply's next `size` bytes."""
         if attachment_size:
             self._arrived.append(
                 self._buffer(attachment_size, self._shared_output is None and not self._arrived)
             )
             self._filled = 0
-        self._arrived[-1].data[self._filled : self._filled + len(chunk)] = chunk
-        self._filled += len(chunk)
+        self.chunk = self._arrived[-1].data[self._filled : self._filled + size]
+        self._filled += size
+        if len(self.chunk) != size:
+            raise Error("the server sent more of a tensor than it had announced")
 
-    def attachments(self) -> list[Array]:
-        """The reply's, in memory that is the caller's to keep."""
+    def outputs(self) -> list[Array]:
+        """Return the reply's attachments, in memory that is the caller's to keep."""
         shared = self._shared_output
         if shared is None:
             return self._arrived

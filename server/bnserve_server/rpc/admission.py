@@ -19,7 +19,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 Serve = Callable[[Context, Labels], Awaitable[Error | None]]
 
 
-class Door:
+class Admission:
     def __init__(self, core: Core, tokens: Tokens) -> None:
         self.core = core
         self.tokens = tokens
