@@ -10,7 +10,7 @@ from bnserve.calls.forward import StreamOptions, batch_options
 from bnserve.drivers.streams import AsyncStream
 from bnserve.drivers.tasks import awaitable, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
-from bnserve.local import tensors, upkeep
+from bnserve.local import handle, tensors
 from bnserve.local.handle import LocalHandle
 from bnserve.results import Result
 from bnserve_kernels.arrays import TensorLike
@@ -67,14 +67,14 @@ class Local(LocalHandle):
     forward = awaitable(tensors.forward)
     backward = awaitable(tensors.backward)
     observe = awaitable(tensors.observe)
-    state = awaitable(upkeep.state)
-    flush = awaitable(upkeep.flush)
-    set = awaitable(upkeep.flushed(sessions.set_state))
-    configure = awaitable(upkeep.flushed(sessions.configure))
-    freeze = awaitable(upkeep.flushed(sessions.freeze))
-    unfreeze = awaitable(upkeep.flushed(sessions.unfreeze))
-    reset = awaitable(upkeep.flushed(sessions.reset))
-    delete = awaitable(upkeep.delete)
+    state = awaitable(handle.state)
+    flush = awaitable(handle.flush)
+    set = awaitable(handle.flushed(sessions.set_state))
+    configure = awaitable(handle.flushed(sessions.configure))
+    freeze = awaitable(handle.flushed(sessions.freeze))
+    unfreeze = awaitable(handle.flushed(sessions.unfreeze))
+    reset = awaitable(handle.flushed(sessions.reset))
+    delete = awaitable(handle.delete)
 
     async def stream(
         self,
@@ -139,6 +139,7 @@ class Client(ClientHandle):
         return Model(self, name)
 
     async def close(self) -> None:
+        """Flush every local copy and disconnect. Raises if buffered batches could not be stored."""
         await asyncio.to_thread(self._close)
 
     async def __aenter__(self) -> Self:

@@ -8,7 +8,7 @@ from bnserve.calls.forward import StreamOptions, batch_options
 from bnserve.drivers.streams import Stream
 from bnserve.drivers.threads import blocking, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
-from bnserve.local import tensors, upkeep
+from bnserve.local import handle, tensors
 from bnserve.local.handle import LocalHandle
 from bnserve.results import Result
 from bnserve_kernels.arrays import TensorLike
@@ -58,14 +58,14 @@ class Local(LocalHandle):
     forward = tensors.with_shortcut(blocking(tensors.forward))
     backward = blocking(tensors.backward)
     observe = blocking(tensors.observe)
-    state = blocking(upkeep.state)
-    flush = blocking(upkeep.flush)
-    set = blocking(upkeep.flushed(sessions.set_state))
-    configure = blocking(upkeep.flushed(sessions.configure))
-    freeze = blocking(upkeep.flushed(sessions.freeze))
-    unfreeze = blocking(upkeep.flushed(sessions.unfreeze))
-    reset = blocking(upkeep.flushed(sessions.reset))
-    delete = blocking(upkeep.delete)
+    state = blocking(handle.state)
+    flush = blocking(handle.flush)
+    set = blocking(handle.flushed(sessions.set_state))
+    configure = blocking(handle.flushed(sessions.configure))
+    freeze = blocking(handle.flushed(sessions.freeze))
+    unfreeze = blocking(handle.flushed(sessions.unfreeze))
+    reset = blocking(handle.flushed(sessions.reset))
+    delete = blocking(handle.delete)
 
     def stream(
         self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]
@@ -127,6 +127,7 @@ class Client(ClientHandle):
         return Model(self, name)
 
     def close(self) -> None:
+        """Flush every local copy and disconnect. Raises if buffered batches could not be stored."""
         self._close()
 
     def __enter__(self) -> Self:

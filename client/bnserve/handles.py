@@ -1,12 +1,10 @@
 """What the blocking and async clients, sessions and models are, apart from how they wait."""
 
-import itertools
 import os
-import secrets
 import weakref
 from typing import TYPE_CHECKING, TypedDict
 
-from bnserve.transport.call import Call
+from bnserve.queue import WriteQueue
 from bnserve.transport.connection import Connection
 from bnserve.transport.endpoint import TLS, Endpoint
 from bnserve_kernels import checks
@@ -14,6 +12,7 @@ from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
+from bnserve_protos.wire.values import Record
 
 if TYPE_CHECKING:
     from bnserve.results import Inference
@@ -29,6 +28,25 @@ class ConnectOptions(TypedDict, total=False):
     """Whether to use it with a server on this host. The default is True."""
     insecure: bool
     """Allow a token to leave this host without TLS."""
+
+
+class Written(dict[str, int]):
+    """The last version that a client's writes have made, by session id, and the last epoch."""
+
+    def __init__(self) -> None:
+        self.epochs: dict[str, int] = {}
+
+    def note(self, id: str, version: int, epoch: int = 0) -> None:
+        self[id] = max(version, self.get(id, 0))
+        if epoch:
+            self.epochs[id] = max(epoch, self.epochs.get(id, 0))
+
+    def ref(self, session: "SessionHandle | Record") -> pb.SessionRef:
+        """Name a session, so that no replica answers from before this client's last write."""
+        known = self.get(session.id, 0)
+        return pb.SessionRef(
+            model=session.model, layer=session.layer, id=session.id, min_version=known
+        )
 
 
 class ClientHandle:
@@ -48,22 +66,18 @@ class ClientHandle:
         self.connection = Connection(
             endpoint, checks.number("timeout", timeout, 1e6), shared_memory
         )
-        self.written: dict[str, int] = {}
-        """The last version that this client wrote, by session id."""
-        self._close = weakref.finalize(self, self.connection.close)
-        # Ids that sort in the order of use keep the store's index compact.
-        self._request_ids = map(f"{secrets.token_hex(12)}-{{:010x}}".format, itertools.count())
+        self.written = Written()
+        self.queue = WriteQueue(self.connection)
+        self._finalizer = weakref.finalize(self, _release, self.queue, self.connection)
 
     def __repr__(self) -> str:
         return f"<bnserve client of {self.connection.endpoint.address}>"
 
-    def identify(self, call: Call, request_id: str | None) -> str:
-        """Mark `call` as a write, and return its request id."""
-        call.is_write = True
-        return next(self._request_ids) if request_id is None else text("request_id", request_id)
-
-    def wrote(self, id: str, version: int) -> None:
-        self.written[id] = max(version, self.written.get(id, 0))
+    def _close(self) -> None:
+        try:
+            self.queue.close()
+        finally:
+            self._finalizer()
 
 
 class SessionHandle:
@@ -74,7 +88,7 @@ class SessionHandle:
         """As this handle last saw them."""
         self.last_inference: Inference | None = None
         self._ref = pb.SessionRef(model=self.model, layer=self.layer, id=self.id)
-        client.wrote(self.id, summary.state.version)
+        client.written.note(self.id, summary.state.version, summary.epoch)
 
     def __repr__(self) -> str:
         return f"<bnserve session {self.model!r}/{self.layer!r}>"
@@ -91,6 +105,11 @@ class ModelHandle:
 
     def __repr__(self) -> str:
         return f"<bnserve model {self.name!r}>"
+
+
+def _release(queue: WriteQueue, connection: Connection) -> None:
+    queue.begin_closing()
+    connection.close()
 
 
 def text(name: str, value: str) -> str:

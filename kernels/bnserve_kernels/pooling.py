@@ -1,4 +1,8 @@
-"""Pooled averaging in this process, cheap enough to run on every step of an RL environment."""
+"""Pooled averaging in this process, cheap enough to run on every step of an RL environment.
+
+A batch goes both into a state and into the moments that have been `added` to that state since some
+earlier time. Nothing is changed in place, so callers need no lock.
+"""
 
 import functools
 import importlib
@@ -7,106 +11,79 @@ from typing import Any
 import numpy as np
 from numpy import empty
 
-from bnserve_kernels import checks, running
+from bnserve_kernels import running
 from bnserve_kernels.arrays import FLOAT32, FLOAT64, INTEGERS, Array, Shape, Vector, result_dtype
 from bnserve_kernels.checks import MAX_COUNT
 from bnserve_kernels.conventions import Settings
-from bnserve_kernels.layout import layout_of
 from bnserve_kernels.results import Count, Moments
-from bnserve_kernels.running import VECTORS, Skip, State
+from bnserve_kernels.running import Skip, State
 
-_SAMPLE_RESULTS = {dtype: result_dtype(dtype) for dtype in (FLOAT32, FLOAT64, *INTEGERS)}
+SAMPLE_RESULTS = {dtype: result_dtype(dtype) for dtype in (FLOAT32, FLOAT64, *INTEGERS)}
+"""The dtypes that `add_sample` takes, and the dtype of y for each."""
 
 
-class Pool:
-    """A state that takes batches as `running.update` does, and their moments kept apart from it.
+@functools.lru_cache(maxsize=16)
+def no_moments(channels: Shape) -> Moments:
+    zeros = np.zeros(channels)
+    return Moments(0, zeros, zeros)
 
-    No array is changed once it is made, so a reader of `state` needs no lock.
+
+def add(
+    state: State, settings: Settings, added: Moments, batch: Moments
+) -> tuple[State, Moments] | Skip:
+    """Return `state` and `added` with checked moments in them, or why those must be left out."""
+    if both := _add_compiled(state, settings, added, batch.count, batch.mean, batch.variance):
+        return both
+    new, added = running.update(state, settings, batch), added + batch
+    if not isinstance(new, State):
+        return new
+    return (new, added) if np.isfinite((added.mean, added.variance)).all() else "not_finite"
+
+
+def add_sample(
+    state: State, settings: Settings, added: Moments, x: Array
+) -> tuple[State, Moments, Array, Vector] | None:
+    """Add one value for each channel and normalize it. Return (state, added, y, inv_std).
+
+    None means that x needs `add` and the general kernels.
     """
-
-    __slots__ = ("_sample", "_zeros", "added", "batches", "settings", "state")
-
-    def __init__(self, state: State, settings: Settings) -> None:
-        self._zeros = np.zeros(settings.channels)
-        self.added, self.batches = Moments(0, self._zeros, self._zeros), 0
-        self.rebase(state, settings)
-
-    def rebase(self, state: State, settings: Settings) -> None:
-        """Start again from `state`, with the batches that have not been taken on top."""
-        shape = self._zeros.shape
-        vectors = (checks.vector(name, getattr(state, name), shape) for name in VECTORS)
-        mean, variance, scale, bias = vectors
-        counts = state.count, state.batches, state.version
-        state = State(mean, variance, scale, bias, *counts, state.primed)
-        merged = running.update(state, settings, self.added, self.batches)
-        self.state, self.settings = merged if isinstance(merged, State) else state, settings
-        self._sample: tuple[Shape, tuple[int, ...]] | None = None
-
-    def take(self) -> tuple[Moments, int]:
-        """The moments added since the last time, and how many batches they gather."""
-        taken = self.added, self.batches
-        self.added, self.batches = Moments(0, self._zeros, self._zeros), 0
-        return taken
-
-    def add(self, batch: Moments) -> Skip | None:
-        """Take in checked moments, or say why not."""
-        if self._add_compiled(batch.count, batch.mean, batch.variance):
-            return None
-        state, added = running.update(self.state, self.settings, batch), self.added + batch
-        if not isinstance(state, State):
-            return state
-        if not np.isfinite((added.mean, added.variance)).all():
-            return "not_finite"
-        self.state, self.added, self.batches = state, added, self.batches + 1
+    dtype, zeros = SAMPLE_RESULTS.get(x.dtype), no_moments(settings.channels).mean
+    if x.size != zeros.size or dtype is None or not x.flags.c_contiguous:
         return None
+    values = x.astype(FLOAT64)
+    if not (both := _add_compiled(state, settings, added, 1, values, zeros)):
+        return None
+    state, added = both
+    y, inv_std = empty(x.shape, dtype), empty(zeros.shape)
+    _compiled().normalize_sample(
+        zeros.size, values, state.mean, state.variance, state.scale, state.bias,
+        settings.epsilon, settings.epsilon_outside, inv_std, y, dtype.itemsize,
+    )  # fmt: skip
+    return state, added, y, inv_std
 
-    def add_sample(self, x: Array) -> tuple[Array, Vector, tuple[int, ...]] | None:
-        """Take in one value for each channel, and normalize it: (y, inv_std, kept axes).
 
-        None means that nothing was done, and x needs `add` and the general kernels.
-        """
-        dtype, zeros = _SAMPLE_RESULTS.get(x.dtype), self._zeros
-        if x.size != zeros.size or dtype is None or not x.flags.c_contiguous:
-            return None
-        settings, sample = self.settings, self._sample
-        if sample is None or sample[0] != x.shape:
-            layout = layout_of(x.shape, x.strides, x.dtype, settings.axes_for(x.ndim))
-            if layout.channel_shape != zeros.shape:
-                return None
-            self._sample = sample = x.shape, layout.axes
-        values = x.astype(FLOAT64)
-        if not self._add_compiled(1, values, zeros):
-            return None
-        state, y, inv_std = self.state, empty(sample[0], dtype), empty(zeros.shape)
-        _compiled().normalize_sample(
-            zeros.size, values, state.mean, state.variance, state.scale, state.bias,
-            settings.epsilon, settings.epsilon_outside, inv_std, y, dtype.itemsize,
-        )  # fmt: skip
-        return y, inv_std, sample[1]
-
-    def _add_compiled(self, count: Count, mean: Vector, variance: Vector) -> bool:
-        """The usual batch: finite, with one count for all channels, into a biased variance."""
-        old, added = self.state, self.added
-        seen, held = old.count, added.count
-        if type(count) is not int or type(seen) is not int or type(held) is not int:
-            return False
-        if self.settings.unbiased or not 0 < count <= MAX_COUNT - seen or old.batches == MAX_COUNT:
-            return False
-        merge, shape, size = _compiled().merge, self._zeros.shape, self._zeros.size
-        new = State(
-            empty(shape), empty(shape), old.scale, old.bias,
-            seen + count, old.batches + 1, old.version, True,
-        )  # fmt: skip
-        more = Moments(held + count, empty(shape), empty(shape))
-        if merge(
-            size, seen, old.mean, old.variance, count, mean, variance, new.mean, new.variance
-        ) or merge(
-            size, held, added.mean, added.variance, count, mean, variance, more.mean, more.variance
-        ):
-            return False
-        self.state, self.added = new, more
-        self.batches += 1
-        return True
+def _add_compiled(
+    old: State, settings: Settings, added: Moments, count: Count, mean: Vector, variance: Vector
+) -> tuple[State, Moments] | None:
+    """Add the usual batch: finite, with one count for all channels, into a biased variance."""
+    seen, held = old.count, added.count
+    if type(count) is not int or type(seen) is not int or type(held) is not int:
+        return None
+    if settings.unbiased or not 0 < count <= MAX_COUNT - seen or old.batches == MAX_COUNT:
+        return None
+    merge, shape, size = _compiled().merge, settings.channels, mean.size
+    new = State(
+        empty(shape), empty(shape), old.scale, old.bias,
+        seen + count, old.batches + 1, old.version, True,
+    )  # fmt: skip
+    more = Moments(held + count, empty(shape), empty(shape))
+    if merge(
+        size, seen, old.mean, old.variance, count, mean, variance, new.mean, new.variance
+    ) or merge(
+        size, held, added.mean, added.variance, count, mean, variance, more.mean, more.variance
+    ):
+        return None
+    return new, more
 
 
 @functools.cache

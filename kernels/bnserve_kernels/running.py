@@ -13,7 +13,7 @@ from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Count, Moments, simplest
 
-Skip: TypeAlias = Literal["empty", "not_finite", "overflow", "frozen", "one_value"]
+Skip: TypeAlias = Literal["empty", "not_finite", "overflow", "frozen", "one_value", "stale"]
 """Why a batch changed nothing."""
 Fields: TypeAlias = dict[str, Any]
 """Some of the fields of `State`, not yet checked."""
@@ -44,6 +44,31 @@ def initial(channels: Shape) -> State:
 def reset(state: State) -> State:
     start = initial(state.mean.shape)
     return dataclasses.replace(start, scale=state.scale, bias=state.bias, version=state.version)
+
+
+def reconfigured(state: State, old: Settings, new: Settings) -> State:
+    """Return `state` under new settings. A pooled variance gains or loses its n / (n − 1)."""
+    if old.averaging != "pooled" or old.unbiased == new.unbiased:
+        return state
+    factor = _bessel(state.count)
+    with np.errstate(over="ignore"):
+        variance = state.variance * factor if new.unbiased else state.variance / factor
+    return assign(
+        state,
+        new,
+        {
+            "variance": variance,
+            "count": state.count,
+            "batches": state.batches,
+            "primed": state.primed,
+        },
+    )
+
+
+def same_affine(one: State, other: State) -> bool:
+    """Say whether two states have the same scale and bias."""
+    pairs = (one.scale, other.scale), (one.bias, other.bias)
+    return all(a is b or np.array_equal(a, b) for a, b in pairs)
 
 
 def assign(state: State, settings: Settings, fields: Fields) -> State:
@@ -82,9 +107,12 @@ def update(state: State, settings: Settings, batch: Moments, batches: int = 1) -
         return "overflow"
     if settings.unbiased and is_degenerate(settings, batch):
         return "one_value"
-    average = _pool if settings.averaging == "pooled" else _blend
     with np.errstate(all="ignore"):
-        mean, variance = average(state, settings, batch)
+        mean, variance = (
+            _pool(state, settings, batch)
+            if settings.averaging == "pooled"
+            else _blend(state, settings, batch, batches)
+        )
         if not isinstance(batch.count, int):
             mean = np.where(batch.count > 0, mean, state.mean)
             variance = np.where(batch.count > 0, variance, state.variance)
@@ -103,9 +131,11 @@ def is_degenerate(settings: Settings, batch: Moments) -> bool:
     return settings.averaging != "pooled" and (ones if isinstance(ones, bool) else bool(ones.any()))
 
 
-def _blend(state: State, settings: Settings, batch: Moments) -> tuple[Vector, Vector]:
+def _blend(state: State, settings: Settings, batch: Moments, batches: int) -> tuple[Vector, Vector]:
     cumulative = settings.averaging == "cumulative"
-    share: float | Vector = 1 / (state.batches + 1) if cumulative else 1 - settings.decay
+    share: float | Vector = (
+        batches / (state.batches + batches) if cumulative else 1 - settings.decay
+    )
     if cumulative and not isinstance(state.count, int):
         # A channel that masks have kept empty still holds its start values, which are no data.
         unseen = (state.count == 0) & (state.mean == 0) & (state.variance == 1)

@@ -11,6 +11,7 @@ from bnserve_server.config import Config
 from bnserve_server.drift import Drift
 from bnserve_server.kept import Kept
 from bnserve_server.metrics import Metrics
+from bnserve_server.receipts import Receipts
 from bnserve_server.rendezvous import Rendezvous
 from bnserve_server.sessions import Sessions
 from bnserve_server.store.committer import Committer
@@ -30,8 +31,9 @@ class Core:
         self.compute = Compute(self.kept, metrics)
         self.store = Committer(database, config, metrics, reader)
         self.sessions = Sessions(self.store, budget, config, metrics)
-        self.rendezvous = Rendezvous(self.store, config, metrics)
-        self.updates = Updates(self.store, self.rendezvous, config, metrics)
+        self.receipts = Receipts(self.store, config)
+        self.rendezvous = Rendezvous(self.store, self.receipts, config, metrics)
+        self.updates = Updates(self.receipts, self.rendezvous, metrics)
         self.drift = Drift(metrics)
 
         metrics.budget[()] = budget.total

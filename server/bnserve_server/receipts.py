@@ -1,24 +1,217 @@
-"""Exactly once: a write stores its answer under its request id, in its own transaction."""
+"""Exactly once: a write stores a receipt in its own transaction, and a retry gets that answer.
 
+A write is recognized by its writer's number, which needs no clock, and also by the caller's request
+id, which outlives the caller's process.
+"""
+
+import asyncio
 import hashlib
+import itertools
+import logging
 import secrets
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from bnserve_kernels.arrays import Array
-from bnserve_kernels.errors import Conflict
+from bnserve_kernels import checks
+from bnserve_kernels.arrays import Array, Vector
+from bnserve_kernels.errors import Conflict, FailedPrecondition, Unavailable, invalid
 from bnserve_kernels.results import GradientSums, Moments
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire.values import Record
 from bnserve_server import limits
 from bnserve_server.config import Config
+from bnserve_server.exchange import Exchange
+from bnserve_server.logs import log
+from bnserve_server.store import receipt_table
+from bnserve_server.store.committer import Committer
+from bnserve_server.store.receipt_table import Mark, Receipt
 from bnserve_server.store.transaction import Transaction
 
+T = TypeVar("T")
+
 DIGEST_BYTES = 8
+_WRITER_BYTES = 16
+_FULL_RECHECK_SECONDS = 1.0
 
 
-def key(config: Config, model: str, layer: str, request_id: str) -> bytes:
-    """A write with no id gets one, so that the store itself can safely try it twice."""
-    request_id = limits.name(config, "request_id", request_id or secrets.token_hex(16))
-    return f"{model}\0{layer}\0{request_id}".encode()
+class Series(NamedTuple):
+    """A batch's place in a series, such as a stream's. The store keeps how far that has come."""
+
+    key: bytes
+    name: str
+    sequence: int
+
+    @classmethod
+    def of(cls, session: Record, name: str, sequence: int) -> "Series":
+        return cls(receipt_table.SERIES + f"{session.id}{name}".encode(), name, sequence)
+
+    def has_passed(self, transaction: Transaction, digest: bytes) -> bool:
+        """Say whether this batch has been applied. Raises if its turn has not come."""
+        done, first, last = self._progress(transaction)
+        if self.sequence > done:
+            message = f"batch {self.sequence} of {self.name!r} came before batch {done} had counted"
+            raise FailedPrecondition(f"{message}: run the series again", "OUT_OF_ORDER")
+        if done and digest != {done - 1: last, 0: first}.get(self.sequence, digest):
+            raise _reused(self.name)
+        return self.sequence < done
+
+    def advance(self, transaction: Transaction, digest: bytes) -> None:
+        done, first, _ = self._progress(transaction)
+        if self.sequence == done:
+            progress = Receipt((first or digest) + digest, b"%d" % (done + 1))
+            transaction.receipts.put(self.key, progress, receipt_table.FOREVER)
+
+    def _progress(self, transaction: Transaction) -> tuple[int, bytes, bytes]:
+        """Return how many batches have counted, and the digests of the first and the last."""
+        digests, done, _ = transaction.receipts.get(self.key) or (b"", b"0", None)
+        return int(done), digests[:DIGEST_BYTES], digests[DIGEST_BYTES:]
+
+
+@dataclass(slots=True)
+class WriteId:
+    """Everything by which the store recognizes one write."""
+
+    number: pb.WriteNumber
+    key: bytes | None = None
+    """The key of the caller's request id, if it gave one."""
+    digest: bytes = b""
+    series: Series | None = None
+    stored_bytes: int = 0
+
+    def recall(self, transaction: Transaction) -> Receipt | None:
+        """Return the first answer, if the write has been made. An old batch's answer is empty."""
+        if receipt := self._recall_number(transaction):
+            return receipt
+        receipt = transaction.receipts.get(self.key) if self.key else None
+        if self.key and receipt and not self.digest.startswith(receipt.digest):
+            raise _reused(self.key.rpartition(b"\0")[2].decode())
+        if not receipt and self.series and self.series.has_passed(transaction, self.digest):
+            receipt = Receipt(b"", b"")
+        if receipt:
+            self._record_number(transaction, receipt.answer, receipt.details)
+        return receipt
+
+    def record(self, transaction: Transaction, answer: bytes, details: bytes = b"") -> None:
+        self._record_number(transaction, answer, details)
+        if self.key:
+            receipt = Receipt(self.digest, answer, details)
+            transaction.receipts.put(self.key, receipt, transaction.expires)
+
+    def _recall_number(self, transaction: Transaction) -> Receipt | None:
+        table, write = transaction.receipts, self.number
+        if write.number <= table.mark(write.writer).highest:
+            if receipt := table.get(receipt_table.number_key(write.writer, write.number)):
+                return receipt
+            # Read after the receipt, which another replica may have settled meanwhile.
+            if write.number < table.mark(write.writer, again=True).settled:
+                raise FailedPrecondition("the client has given up this write", "WRITE_SETTLED")
+        if write.resent and table.may_have_forgotten(write.first_sent):
+            raise retry_expired()
+        return None
+
+    def _record_number(self, transaction: Transaction, answer: bytes, rest: bytes | None) -> None:
+        write = self.number
+        mark = Mark(write.number, write.settled)
+        transaction.receipts.put_numbered(write.writer, mark, answer, rest, write.first_sent)
+        self.stored_bytes = receipt_table.size_of(self.key or b"", Receipt(b"", answer, rest))
+        if self.series:
+            self.series.advance(transaction, self.digest)
+
+
+class Receipts:
+    """Identifies and queues writes, and holds their receipts to `max_receipt_bytes`.
+
+    Of that limit, half is for request ids, rounds and series, a quarter for details, an eighth for
+    numbered writes, and an eighth for whatever arrives between two trims.
+    """
+
+    def __init__(self, store: Committer, config: Config) -> None:
+        self._store, self._config = store, config
+        self._writer, self._numbers = secrets.token_bytes(_WRITER_BYTES), itertools.count()
+        self._unsettled: dict[int, None] = {}
+        self._eighth = self._added = config.max_receipt_bytes // 8
+        self._is_full = False
+        self._trimmed_at = 0.0
+
+    def identify(
+        self,
+        call: Exchange,
+        name: tuple[str, str],
+        request_id: str,
+        digest: Callable[[], bytes],
+        series: Series | None = None,
+    ) -> WriteId:
+        """Return the id of a write to `name`, whose layer is empty if it is to a whole model."""
+        if number := call.number:
+            _check(number)
+        # The store itself may run a write twice, so it numbers those that clients have not.
+        write = WriteId(number or pb.WriteNumber(writer=self._writer), series=series)
+        if request_id:
+            limits.name(self._config, "request_id", request_id)
+            self.require_room()
+            suffix = f"/{series.sequence}" if series else ""
+            write.key = "\0".join([*name, request_id + suffix]).encode()
+            write.digest = digest()
+        return write
+
+    def require_room(self) -> None:
+        """Raise unless there is room for one more receipt that must last for the retention."""
+        if self._is_full:
+            if time.monotonic() - self._trimmed_at > _FULL_RECHECK_SECONDS:
+                self._trim()
+            raise limits.exceeded(self._config, "max_receipt_bytes", "the size of recent receipts")
+
+    def submit(
+        self, write: WriteId, run: Callable[[Transaction], T], models: Collection[str]
+    ) -> asyncio.Future[T]:
+        """Queue `run`, which must `recall` the write first, and `record` it if that is new."""
+        number = write.number
+        if is_own := number.writer == self._writer:
+            number.number = next(self._numbers)
+            self._unsettled[number.number] = None
+            number.settled = next(iter(self._unsettled))
+
+        def finish(_: object) -> None:
+            if is_own:
+                del self._unsettled[number.number]
+            self._added += write.stored_bytes
+            if self._added >= self._eighth:
+                self._trim()
+
+        committed = self._store.write(run, models, write.key)
+        committed.add_done_callback(finish)
+        return committed
+
+    def _trim(self) -> None:
+        self._added, self._trimmed_at = 0, time.monotonic()
+
+        def trim(transaction: Transaction) -> None:
+            is_full = transaction.receipts.trim(2 * self._eighth, self._eighth) > 4 * self._eighth
+            if is_full and not self._is_full:
+                log(logging.WARNING, "receipts are at their limit, so request ids are refused")
+            self._is_full = is_full
+
+        self._store.write(trim, ())
+
+
+def whole_answer(receipt: Receipt) -> bytes:
+    """Return a receipt's answer with its details. Two serialized messages merge when joined."""
+    if receipt.details is None:
+        raise FailedPrecondition(
+            "this write has been made, but the server has dropped its output to stay within "
+            "--max-receipt-bytes",
+            "OUTPUT_GONE",
+        )
+    return receipt.answer + receipt.details
+
+
+def retry_expired() -> Unavailable:
+    message = "this write was first sent too long ago for the server to tell whether it was made"
+    return Unavailable(message, "RETRY_EXPIRED")
 
 
 def digest(*parts: bytes | Array) -> bytes:
@@ -29,22 +222,31 @@ def digest(*parts: bytes | Array) -> bytes:
 
 
 def digest_of(batch: Moments | GradientSums, terms: str) -> bytes:
-    """Of the top half of each float alone: a retry may reach a replica that rounds differently."""
-    vectors = (
-        (batch.mean, batch.variance) if isinstance(batch, Moments) else (batch.dscale, batch.dbias)
-    )
+    """Hash all of a batch but the last digits, which another replica may round differently."""
     count = b"%d" % batch.count if isinstance(batch.count, int) else batch.count
-    tops = (vector.reshape(-1).view(np.uint32)[1::2].tobytes() for vector in vectors)
-    return digest(terms.encode(), count, *tops)
+    if isinstance(batch, GradientSums):
+        return digest(terms.encode(), count, _top_half(batch.dscale), _top_half(batch.dbias))
+    # A mean matters down to a small part of the deviation, however far it is from zero.
+    with np.errstate(all="ignore"):
+        step = np.maximum(np.sqrt(batch.variance) * 2.0**-20, abs(batch.mean) * 2.0**-44)
+        exponent = np.frexp(step)[1]
+        mean = np.rint(np.ldexp(batch.mean, -exponent)) + 0.0
+    parts = mean.tobytes(), exponent.tobytes(), _top_half(batch.variance)
+    return digest(terms.encode(), count, *parts)
 
 
-def recall(transaction: Transaction, key: bytes, digest: bytes) -> bytes | None:
-    """The first answer to this write, if it has been made before."""
-    receipt = transaction.receipt(key)
-    if receipt is None:
-        return None
-    if receipt.digest != digest:
-        request_id = key.rpartition(b"\0")[2].decode()
-        message = f"request_id {request_id!r} was already used for a different write"
-        raise Conflict(message, "REQUEST_ID_REUSED")
-    return receipt.answer
+def _top_half(vector: Vector) -> bytes:
+    return vector.reshape(-1).view(np.uint32)[1::2].tobytes()
+
+
+def _check(write: pb.WriteNumber) -> None:
+    if len(write.writer) != _WRITER_BYTES:
+        raise invalid("write.writer", f"{_WRITER_BYTES} bytes", len(write.writer))
+    if write.settled > write.number:
+        raise invalid("write.settled", f"at most the number, {write.number}", write.settled)
+    checks.number("write.first_sent", write.first_sent)
+
+
+def _reused(request_id: str) -> Conflict:
+    message = f"request_id {request_id!r} was already used for a different write"
+    return Conflict(message, "REQUEST_ID_REUSED")

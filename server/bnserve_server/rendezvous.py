@@ -27,7 +27,9 @@ from bnserve_server import limits, receipts
 from bnserve_server.config import Config
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import Metrics
+from bnserve_server.receipts import Receipts, WriteId
 from bnserve_server.store.committer import Committer
+from bnserve_server.store.receipt_table import ROUND, Receipt, size_of
 from bnserve_server.store.transaction import Arrival, Transaction
 
 Shard = TypeVar("Shard", Moments, GradientSums)
@@ -38,8 +40,11 @@ _FIRST_POLL, _SLOWEST_POLL = 0.001, 0.05
 
 
 class Rendezvous:
-    def __init__(self, store: Committer, config: Config, metrics: Metrics) -> None:
+    def __init__(
+        self, store: Committer, receipts: Receipts, config: Config, metrics: Metrics
+    ) -> None:
         self._store = store
+        self._receipts = receipts
         self._config = config
         self._metrics = metrics
         self._rounds = weakref.WeakValueDictionary[bytes, asyncio.Future[Any]]()
@@ -51,22 +56,24 @@ class Rendezvous:
         sync: pb.Sync,
         shard: Shard,
         purpose: str,
-        conclude: Callable[[Transaction, Shard], tuple[T, bytes]],
+        conclude: Callable[[Transaction, Shard], tuple[T, bytes, bytes]],
         recall: Callable[[Transaction, bytes], T],
     ) -> Callable[[], Awaitable[T]]:
         """Queue this rank's arrival, and return a way to wait for the round's result.
 
-        `conclude` makes the result and its stored form from the merged shards, and `recall` reads
-        that form back.
+        `conclude` makes the result from the merged shards, with its receipt's answer and details,
+        and `recall` reads those back.
         """
         self._check(sync, shard.count)
-        key = f"\0{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
+        self._receipts.require_room()
+        key = ROUND + f"{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
         finished = self._rounds.setdefault(key, asyncio.get_running_loop().create_future())
         terms = f"size {sync.size}, {purpose}"
         deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
         arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
-        rank = _Rank(key, session, sync, arrival, shard, conclude, recall, finished)
-        arrived = self._store.write(rank.arrive, (session.model,), key)
+        write = self._receipts.identify(call, (session.model, session.layer), "", bytes)
+        rank = _Rank(key, write, session, sync, arrival, shard, conclude, recall, finished)
+        arrived = self._receipts.submit(write, rank.arrive, (session.model,))
         return functools.partial(self._wait, call, rank, arrived)
 
     def add_up(
@@ -79,7 +86,7 @@ class Rendezvous:
             sync,
             shard,
             "gradients",
-            conclude=lambda _, total: (total, _encode(total)),
+            conclude=lambda _, total: (total, b"", _encode(total)),
             recall=lambda _, answer: _decode(answer, shard, channels),
         )
 
@@ -119,7 +126,7 @@ class Rendezvous:
 
     def _check(self, sync: pb.Sync, count: Count) -> None:
         limits.name(self._config, "sync.group", sync.group)
-        checks.number("sync.timeout", sync.timeout, at_most=86400)
+        checks.number("sync.timeout", sync.timeout, at_most=1e6)
         if sync.size > self._config.max_sync_size:
             raise limits.exceeded(self._config, "max_sync_size", f"a sync size of {sync.size}")
         if sync.size < 1:
@@ -135,31 +142,42 @@ class _Rank(Generic[Shard, T]):
     """One rank's steps in the store. Each returns the round's result, if there is one yet."""
 
     key: bytes
+    write: WriteId
     session: Record
     sync: pb.Sync
     arrival: Arrival
     shard: Shard
-    conclude: Callable[[Transaction, Shard], tuple[T, bytes]]
+    conclude: Callable[[Transaction, Shard], tuple[T, bytes, bytes]]
     recall: Callable[[Transaction, bytes], T]
     finished: asyncio.Future[T]
     missing: str = ""
+    stored_bytes: int = 0
 
     def __str__(self) -> str:
         return f"rank {self.sync.rank} of sync group {self.sync.group!r}, round {self.sync.round},"
 
     def look(self, transaction: Transaction) -> T | None:
-        receipt = transaction.receipt(self.key)
+        receipt = transaction.receipts.get(self.key)
         if receipt is None:
             return None
         start = self.arrival.rank * receipts.DIGEST_BYTES
-        if not receipt.digest[start:].startswith(self.arrival.digest):
+        if receipt.digest and not receipt.digest[start:].startswith(self.arrival.digest):
             raise Conflict(f"{self} differs from what that round finished with", "SYNC_MISMATCH")
-        return self.recall(transaction, receipt.answer)
+        return self.recall(transaction, receipts.whole_answer(receipt))
 
     def arrive(self, transaction: Transaction) -> T | None:
-        if (result := self.look(transaction)) is not None:
-            return result
+        has_come = self.write.recall(transaction) is not None
+        if (result := self.look(transaction)) is None:
+            result = self._join(transaction, has_come)
+        if not has_come:
+            self.write.record(transaction, b"")
+            self.write.stored_bytes += self.stored_bytes
+        return result
+
+    def _join(self, transaction: Transaction, has_come: bool) -> T | None:
         mine, arrivals = self.arrival, transaction.arrivals(self.key)
+        if has_come and all(other.rank != mine.rank for other in arrivals):
+            raise receipts.retry_expired()  # The round may have finished, and been forgotten.
         present = {other.rank: other for other in arrivals if other.deadline > transaction.now}
         for other in present.values():
             if other.terms != mine.terms:
@@ -190,8 +208,10 @@ class _Rank(Generic[Shard, T]):
             self.shard if rank == self.arrival.rank else _decode(stored[rank], self.shard, channels)
             for rank in range(len(everyone))
         ]
-        result, answer = self.conclude(transaction, functools.reduce(operator.add, shards))
-        transaction.add_receipt(self.key, b"".join(rank.digest for rank in everyone), answer)
+        result, answer, details = self.conclude(transaction, functools.reduce(operator.add, shards))
+        receipt = Receipt(b"".join(rank.digest for rank in everyone), answer, details)
+        transaction.receipts.put(self.key, receipt, transaction.expires)
+        self.stored_bytes = size_of(self.key, receipt)
         transaction.on_commit.append(functools.partial(self._announce, result))
         return result
 

@@ -2,24 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
+
 from bnserve_kernels import running
+from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Moments
-from bnserve_kernels.running import State
+from bnserve_kernels.running import VECTORS, State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
 from bnserve_protos.wire.values import Record
 from bnserve_server import receipts, sessions
-from bnserve_server.config import Config
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import Metrics
+from bnserve_server.receipts import Receipts, Series
 from bnserve_server.rendezvous import Rendezvous
-from bnserve_server.store.committer import Committer
 from bnserve_server.store.transaction import LIVE, Transaction
+
+Request = pb.ForwardRequest | pb.ObserveRequest | pb.MergeRequest
 
 
 @dataclass(slots=True)
@@ -28,7 +32,7 @@ class Outcome:
     batch: Moments
     """Over every rank."""
     state: State
-    """As the update left it. A replay has that mean and variance only if they were asked for."""
+    """As the update left it. A replay has only those vectors of then that were `needed`."""
     session: Record
     """As it is now, which for a replay may be later."""
 
@@ -37,39 +41,49 @@ Pending = Callable[[], Awaitable[Outcome]]
 
 
 class Updates:
-    """Each method queues its write at once, which fixes its order, and returns a way to wait."""
+    """`alone` and `together` queue their write at once, and return a way to wait for it."""
 
-    def __init__(
-        self, store: Committer, rendezvous: Rendezvous, config: Config, metrics: Metrics
-    ) -> None:
-        self._store = store
+    def __init__(self, receipts: Receipts, rendezvous: Rendezvous, metrics: Metrics) -> None:
+        self._receipts = receipts
         self._rendezvous = rendezvous
-        self._config = config
         self._metrics = metrics
 
     def alone(
         self,
         call: Exchange,
+        request: pb.ForwardRequest | pb.ObserveRequest,
         session: Record,
         batch: Moments,
-        request_id: str,
         *,
         batches: int = 1,
-        with_running: bool = False,
+        needed: Collection[str] = (),
     ) -> Pending:
-        """`with_running` stores the running statistics too, for a replay to normalize with."""
-        key = receipts.key(self._config, session.model, session.layer, request_id)
-        digest = receipts.digest_of(batch, f"{session.id} {batches} {with_running}")
+        """Apply one caller's batch. `needed` names the vectors that a replay normalizes with."""
+        series = None
+        if request.HasField("sequence"):
+            if not request.request_id:
+                raise invalid("request_id", "the name of the series, with sequence", None)
+            series = Series.of(session, request.request_id, request.sequence)
+        write = self._receipts.identify(
+            call,
+            (session.model, session.layer),
+            request.request_id,
+            lambda: receipts.digest_of(batch, f"{session.id} {batches} {'mean' in needed}"),
+            series,
+        )
 
-        def write(transaction: Transaction) -> Outcome:
-            if (answer := receipts.recall(transaction, key, digest)) is not None:
-                transaction.on_commit.append(self._count_replay)
-                return _recalled(transaction, answer, session, batch)
-            outcome = self._apply(transaction, session, batch, batches)
-            transaction.add_receipt(key, digest, _answer(outcome, with_running, with_batch=False))
-            return outcome
+        def run(transaction: Transaction) -> Outcome:
+            current = sessions.current(transaction, session.model, session.layer, session.id)
+            if receipt := write.recall(transaction):
+                self.count_replay(transaction)
+                may_be_partial = series and receipt.details is None
+                stored = receipt.answer if may_be_partial else receipts.whole_answer(receipt)
+                return _recalled(stored, current, batch)
+            update, current = self.apply(transaction, current, batch, batches)
+            write.record(transaction, _answer(update), _vectors(current.state, needed))
+            return Outcome(update, batch, current.state, current)
 
-        committed = self._store.write(write, (session.model,), key)
+        committed = self._receipts.submit(write, run, (session.model,))
 
         async def wait() -> Outcome:
             return _accepted(await call.committed(committed))
@@ -77,14 +91,39 @@ class Updates:
         return wait
 
     def together(
-        self, call: Exchange, session: Record, shard: Moments, sync: pb.Sync, *, update: bool
+        self,
+        call: Exchange,
+        request: Request,
+        session: Record,
+        shard: Moments,
+        *,
+        updates: bool,
     ) -> Pending:
-        def conclude(transaction: Transaction, batch: Moments) -> tuple[Outcome, bytes]:
-            outcome = self._apply(transaction, session, batch, batches=int(update))
-            return outcome, _answer(outcome, with_running=True, with_batch=True)
+        """Merge one rank's shard with the others', and if the round `updates`, apply them once."""
+        sync, series = request.sync, None
+        if updates and not isinstance(request, pb.MergeRequest) and request.HasField("sequence"):
+            # The ranks agree on this name, and need not on their request ids.
+            name = f"{sync.group}\0{sync.round - request.sequence}"
+            series = Series.of(session, name, request.sequence)
 
-        recall = functools.partial(_recalled, session=session, batch=shard)
-        purpose = "updating" if update else "not updating"
+        def conclude(transaction: Transaction, batch: Moments) -> tuple[Outcome, bytes, bytes]:
+            current = sessions.current(transaction, session.model, session.layer, session.id)
+            update = pb.Update(version=current.state.version)
+            digest = receipts.digest_of(batch, "") if series else b""
+            if updates and not (series and series.has_passed(transaction, digest)):
+                update, current = self.apply(transaction, current, batch)
+                if series:
+                    series.advance(transaction, digest)
+            merged = pb.ObserveResponse()
+            values.put_moments(INLINE, merged.moments, batch)
+            details = merged.SerializeToString() + _vectors(current.state, VECTORS)
+            return Outcome(update, batch, current.state, current), _answer(update), details
+
+        def recall(transaction: Transaction, stored: bytes) -> Outcome:
+            current = sessions.current(transaction, session.model, session.layer, session.id)
+            return _recalled(stored, current, shard)
+
+        purpose = "updating" if updates else "not updating"
         met = self._rendezvous.meet(call, session, sync, shard, purpose, conclude, recall)
 
         async def wait() -> Outcome:
@@ -92,60 +131,75 @@ class Updates:
 
         return wait
 
-    def _apply(
-        self, transaction: Transaction, known: Record, batch: Moments, batches: int
-    ) -> Outcome:
-        """With no `batches`, only look."""
-        session = sessions.current(transaction, known.model, known.layer, known.id)
-        update = pb.Update()
-        if batches:
-            settings = session.settings
-            state = (
-                "frozen"
-                if session.frozen
-                else running.update(session.state, settings, batch, batches)
-            )
-            if isinstance(state, State):
-                session = transaction.successor(session, state=state)
-                transaction.put({(session.model, LIVE, session.layer): session})
-                update.updated, update.degenerate = True, running.is_degenerate(settings, batch)
-            else:
-                update.skipped = values.SKIP_CODES[state]
-            transaction.on_commit.append(functools.partial(self._count, session, update))
-        update.version = session.state.version
-        return Outcome(update, batch, session.state, session)
+    def apply(
+        self,
+        transaction: Transaction,
+        session: Record,
+        batch: Moments,
+        batches: int = 1,
+        settings: Settings | None = None,
+    ) -> tuple[pb.Update, Record]:
+        """Average `batch` into `session`, by its own settings unless others are given."""
+        settings = settings or session.settings
+        if session.frozen:
+            return self.skip(transaction, session, pb.SKIP_FROZEN), session
+        state = running.update(session.state, settings, batch, batches)
+        if not isinstance(state, State):
+            return self.skip(transaction, session, values.SKIP_CODES[state]), session
+        session = transaction.successor(session, state)
+        transaction.put({(session.model, LIVE, session.layer): session})
+        transaction.on_commit.append(functools.partial(self._count_update, session))
+        degenerate = running.is_degenerate(settings, batch)
+        update = pb.Update(version=session.state.version, updated=True, degenerate=degenerate)
+        return update, session
 
-    def _count(self, session: Record, update: pb.Update) -> None:
+    def skip(self, transaction: Transaction, session: Record, why: pb.Skip.ValueType) -> pb.Update:
+        transaction.on_commit.append(functools.partial(self._count_skip, session, why))
+        return pb.Update(version=session.state.version, skipped=why)
+
+    def count_replay(self, transaction: Transaction) -> None:
+        transaction.on_commit.append(self._count_replay)
+
+    def _count_update(self, session: Record) -> None:
         labels = self._metrics.labels_of(session)
-        if update.updated:
-            self._metrics.updates[labels] += 1
-            self._metrics.last_update[labels] = session.written_at
-        else:
-            self._metrics.skipped[*labels, values.SKIP_NAMES[update.skipped]] += 1
+        self._metrics.updates[labels] += 1
+        self._metrics.last_update[labels] = session.written_at
+
+    def _count_skip(self, session: Record, why: pb.Skip.ValueType) -> None:
+        self._metrics.skipped[*self._metrics.labels_of(session), values.SKIP_NAMES[why]] += 1
 
     def _count_replay(self) -> None:
         self._metrics.replays[()] += 1
 
 
-def _answer(outcome: Outcome, with_running: bool, with_batch: bool) -> bytes:
-    answer = pb.ObserveResponse(update=outcome.update)
-    if with_batch:
-        values.put_moments(INLINE, answer.moments, outcome.batch)
-    if with_running:
-        fields = {name: getattr(outcome.state, name) for name in ("mean", "variance", "primed")}
-        values.put_fields(INLINE, answer.session.state, fields)
+def _answer(update: pb.Update) -> bytes:
+    return pb.ObserveResponse(update=update).SerializeToString()
+
+
+def _vectors(state: State, names: Collection[str]) -> bytes:
+    """Serialize the named vectors. A scale or bias that is still at its start is one number."""
+    if not names:
+        return b""
+    answer = pb.ObserveResponse()
+    answer.session.state.primed = state.primed
+    for name in names:
+        vector = getattr(state, name)
+        if vector.size > 256 and name in ("scale", "bias") and vector.min() == vector.max():
+            vector = vector.reshape(-1)[0, ...]
+        INLINE.put(getattr(answer.session.state, name), vector)
     return answer.SerializeToString()
 
 
-def _recalled(transaction: Transaction, stored: bytes, session: Record, batch: Moments) -> Outcome:
-    answer = pb.ObserveResponse.FromString(stored)
-    session = sessions.current(transaction, session.model, session.layer, session.id)
+def _recalled(stored: bytes, session: Record, batch: Moments) -> Outcome:
+    """Rebuild an outcome from its receipt. What that does not hold is as `session` is now."""
+    answer, channels = pb.ObserveResponse.FromString(stored), session.settings.channels
+    if not answer.HasField("update"):
+        answer.update.version = session.state.version
     if answer.HasField("moments"):
-        batch = values.take_moments(NO_ATTACHMENTS, answer.moments, session.settings.channels)
-    scale, bias = transaction.affine_at(session, answer.update.version)
+        batch = values.take_moments(NO_ATTACHMENTS, answer.moments, channels)
     fields = values.take_fields(NO_ATTACHMENTS, answer.session.state)
-    state = dataclasses.replace(session.state, scale=scale, bias=bias, **fields)
-    return Outcome(answer.update, batch, state, session)
+    fields |= {name: np.full(channels, fields[name]) for name in fields.keys() & VECTORS}
+    return Outcome(answer.update, batch, dataclasses.replace(session.state, **fields), session)
 
 
 def _accepted(outcome: Outcome) -> Outcome:

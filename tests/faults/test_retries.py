@@ -126,7 +126,7 @@ def test_half_a_tensor_changes_nothing(server, client, model, ending):
     assert bn.state().version == 0
 
 
-def test_a_write_is_not_retried_past_half_the_retention(start_server):
+def test_a_write_counts_once_though_its_retry_comes_after_the_retention(start_server):
     server = start_server(retention_seconds=1)
     with (
         Proxy(server) as proxy,
@@ -134,14 +134,13 @@ def test_a_write_is_not_retried_past_half_the_retention(start_server):
         server.connect() as client,
     ):
         far, near = far_client.session("m", channels=1), client.session("m")
-        with pytest.raises(bnserve.Unavailable, match="too long to retry") as refusal:
-            with_the_reply_lost(
-                proxy,
-                lambda: far.observe(X),
-                lambda: near.state().version == 1,
-                lambda: time.sleep(0.55),
-            )
-        assert refusal.value.reason == "RETRY_EXPIRED"
+        update = with_the_reply_lost(
+            proxy,
+            lambda: far.observe(X, request_id="lost"),
+            lambda: near.state().version == 1,
+            lambda: time.sleep(2.2),
+        )
+        assert (update.version, update.updated) == (1, True)
         assert far.state().batches == 1
 
         # Once the retention is over, the id is forgotten and the same write counts anew.

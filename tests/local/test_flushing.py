@@ -200,7 +200,7 @@ def test_sixteen_actors_end_with_the_exact_moments_of_all_their_frames(server, c
     np.testing.assert_allclose(state.variance, (count * squares - total**2) / count**2, rtol=1e-13)
 
 
-def test_a_copy_outlives_an_outage_longer_than_its_retries(start_server, caplog):
+def test_a_copy_loses_nothing_to_an_outage_longer_than_the_retention(start_server):
     server = start_server(retention_seconds=0.2)
     with server.connect(timeout=0.3) as client:
         bn = client.session("m", channels=1, convention="running")
@@ -212,5 +212,4 @@ def test_a_copy_outlives_an_outage_longer_than_its_retries(start_server, caplog)
             near.observe([5.0])
             server.start()
             client.connection.timeout = 30
-        assert (bn.state().count, bn.state().mean) == (1, 5)
-    assert "gave up a flush of 1 batches" in caplog.text
+        assert (bn.state().count, bn.state().mean) == (2, 3)

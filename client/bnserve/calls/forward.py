@@ -1,9 +1,10 @@
 """Forward, with a session or without."""
 
 import dataclasses
+import math
 from typing import Literal, TypedDict, Unpack
 
-from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
+from bnserve.calls.requests import BatchId, insisting, mark_write, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Inference, Kept, Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
@@ -69,7 +70,8 @@ def session_forward(
     if updates or training:
         request.training, request.update = bool(training), bool(updates)
     if updates:
-        request.request_id = self.client.identify(call, request_id)
+        mark_write(call, request, request_id)
+        call.retained = 0 if training else 16 * math.prod(self.settings.channels)
     elif is_plain and (last := self.last_inference) and last.sample == sample:
         request.known_version, known = last.version, last.statistics
     if sync is not None:
@@ -81,7 +83,7 @@ def session_forward(
 
     result = _result(self.connection, answer, inputs, out, known, bool(training), sync)
     if updates:
-        self.client.wrote(self.id, result.version)
+        self.client.written.note(self.id, result.version)
         warn_of(answer.reply.forward.update, self.model, self.layer)
     elif is_plain and scale is None and result.saved and result.saved.statistics is not known:
         self.last_inference = Inference(sample, result.version, result.saved.statistics)
@@ -92,7 +94,7 @@ def batch_options(index: int, options: StreamOptions) -> StreamOptions:
     """The keywords of a stream as they apply to batch `index`."""
     options = options.copy()
     if (request_id := options.get("request_id")) is not None:
-        options["request_id"] = f"{text('request_id', request_id)}/{index}"
+        options["request_id"] = BatchId(text("request_id", request_id), index)
     if sync := options.get("sync"):
         options["sync"] = dataclasses.replace(sync, round=sync.round + index)
     if "out" in options:

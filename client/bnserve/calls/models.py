@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from bnserve import checkpoints
+from bnserve.calls.requests import mark_write
 from bnserve.checkpoints import Layer
 from bnserve.handles import ClientHandle, ModelHandle, text
 from bnserve.results import Loaded, ModelSummary, SessionSummary
-from bnserve.transport.call import Call, Plan
+from bnserve.transport.call import Call, Plan, offload
 from bnserve.transport.endpoint import File
 from bnserve_kernels import conventions
 from bnserve_kernels.conventions import Convention, Overrides
@@ -32,8 +33,11 @@ def load(
     too if the model was trained with another than that convention's.
     """
     choices = conventions.chosen(convention=convention, **overrides)
-    checkpoint = checkpoints.read(path, choices)
-    written = yield from set_layers(self.client, _ref(self), checkpoint.layers, False, request_id)
+    checkpoint = yield from offload(lambda: checkpoints.read(path, choices))
+    is_assumed = not checkpoint.is_recorded and "epsilon" not in choices
+    written = yield from set_layers(
+        self.client, _ref(self), checkpoint.layers, False, request_id, is_assumed
+    )
     epsilon = None if checkpoint.is_recorded else written[0].settings.epsilon
     return Loaded([layer.name for layer in checkpoint.layers], checkpoint.skipped, epsilon)
 
@@ -41,7 +45,7 @@ def load(
 def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[list[str]]:
     """Write every layer's state and settings to a safetensors file. Returns the layers' names."""
     found = yield from records(self.client, _ref(self, snapshot))
-    checkpoints.write(path, found)
+    yield from offload(lambda: checkpoints.write(path, found))
     return [record.layer for record in found]
 
 
@@ -77,7 +81,7 @@ def delete(
     call = Call()
     request = call.message.delete_model
     request.model.CopyFrom(_ref(self, snapshot))
-    request.request_id = self.client.identify(call, request_id)
+    mark_write(call, request, request_id)
     return (yield call).reply.delete_model.layers
 
 
@@ -114,13 +118,16 @@ def set_layers(
     new: Iterable[Layer],
     replace: bool,
     request_id: str | None,
+    epsilon_assumed: bool = False,
 ) -> Plan[list[pb.Session]]:
     call = Call()
     request = call.message.set_model
     request.model.CopyFrom(ref)
-    request.replace, request.request_id = replace, client.identify(call, request_id)
+    request.replace = replace
+    mark_write(call, request, request_id)
     for layer in new:
         message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
+        message.epsilon_assumed = epsilon_assumed
         values.put_choices(message.settings, layer.choices)
         values.put_fields(call, message.state, layer.fields)
     return _noted(client, (yield call).reply.set_model.sessions)
@@ -135,7 +142,7 @@ def _copy(
 ) -> Plan[list[str]]:
     call = Call()
     request = pb.CopyModelRequest(source=source, target=target, overwrite=bool(overwrite))
-    request.request_id = model.client.identify(call, request_id)
+    mark_write(call, request, request_id)
     call.message.copy_model.CopyFrom(request)
     written = (yield call).reply.copy_model.sessions
     return [
@@ -145,7 +152,7 @@ def _copy(
 
 def _noted(client: ClientHandle, written: Iterable[pb.Session]) -> list[pb.Session]:
     for session in written:
-        client.wrote(session.id, session.state.version)
+        client.written.note(session.id, session.state.version, session.epoch)
     return list(written)
 
 

@@ -1,5 +1,7 @@
 """What the calls that carry tensors share."""
 
+from typing import Any, Self
+
 from bnserve.handles import text
 from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
@@ -12,6 +14,26 @@ from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.errors import INPUT_GONE
+
+
+class BatchId(str):
+    """The request id of a stream, as it applies to its batch number `sequence`."""
+
+    sequence: int
+
+    def __new__(cls, request_id: str, sequence: int) -> Self:
+        self = super().__new__(cls, request_id)
+        self.sequence = sequence
+        return self
+
+
+def mark_write(call: Call, request: Any, request_id: str | None) -> None:
+    """Mark `call` as a write, which the connection numbers, and put the caller's own id on it."""
+    call.is_write = True
+    if request_id is not None:
+        request.request_id = str(text("request_id", request_id))
+        if isinstance(request_id, BatchId):
+            request.sequence = request_id.sequence
 
 
 def put_tensors(call: Call, request: object, **fields: TensorLike | None) -> None:

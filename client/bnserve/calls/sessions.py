@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from bnserve.calls.requests import insisting, put_axes, put_sync, put_tensors
+from bnserve.calls.requests import insisting, mark_write, put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Update, warn_of
 from bnserve.sync import Sync
@@ -33,15 +33,19 @@ def open_session(
     choices = conventions.chosen(channels=channels, convention=convention, **overrides)
     _check_decay(choices, conventions.CONVENTIONS[choices.get("convention", "onnx")])
     values.put_choices(request.settings, choices)
-    request.request_id = client.identify(call, None)
+    mark_write(call, request, None)
     return (yield call).reply.create_session.session
 
 
-def record(self: SessionHandle) -> Plan[Record]:
+def fetch(ref: pb.SessionRef) -> Plan[Record]:
     call = Call()
-    self.refer(call.message.get_session.session)
+    call.message.get_session.session.CopyFrom(ref)
     answer = yield call
-    found = values.take_record(answer, answer.reply.get_session.session)
+    return values.take_record(answer, answer.reply.get_session.session)
+
+
+def record(self: SessionHandle) -> Plan[Record]:
+    found = yield from fetch(self.client.written.ref(self))
     self.settings = found.settings
     return found
 
@@ -123,9 +127,9 @@ def delete(self: SessionHandle, *, request_id: str | None = None) -> Plan[None]:
     call = Call()
     request = call.message.delete_session
     self.refer(request.session)
-    request.request_id = self.client.identify(call, request_id)
+    mark_write(call, request, request_id)
     yield call
-    self.client.wrote(self.id, checks.MAX_COUNT)  # No replica's cached copy is that new.
+    self.client.written.note(self.id, checks.MAX_COUNT)  # No replica's cached copy is that new.
 
 
 def observe(
@@ -146,7 +150,7 @@ def observe(
         put_axes(request.axes, axes)
     put_tensors(call, request, mask=mask)
     update = (yield from insisting(call)).reply.observe.update
-    self.client.wrote(self.id, update.version)
+    self.client.written.note(self.id, update.version)
     warn_of(update, self.model, self.layer)
     return Update(update.version, update.updated)
 
@@ -157,7 +161,7 @@ def observation(
     call = Call()
     request = call.message.observe
     session.refer(request.session)
-    request.request_id = session.client.identify(call, request_id)
+    mark_write(call, request, request_id)
     if isinstance(x, Moments):
         values.put_moments(call, request.moments, x)
     else:
@@ -178,8 +182,8 @@ def _check_decay(choices: Choices, base: Settings) -> None:
 def _update(session: SessionHandle, call: Call, request_id: str | None) -> Plan[int]:
     request = call.message.update_session
     session.refer(request.session)
-    request.request_id = session.client.identify(call, request_id)
+    mark_write(call, request, request_id)
     summary = (yield call).reply.update_session.session
     session.settings = values.take_settings(summary.settings)
-    session.client.wrote(session.id, summary.state.version)
+    session.client.written.note(session.id, summary.state.version, summary.epoch)
     return summary.state.version

@@ -10,12 +10,13 @@ import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
 from bnserve.calls.forward import Keep
 from bnserve.calls.requests import insisting, put_sync
+from bnserve.calls.sessions import observation
 from bnserve.local.handle import LocalHandle
-from bnserve.local.parcel import Parcel
+from bnserve.local.replica import View
 from bnserve.results import Result, Saved, Statistics, Update, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Call, Plan
-from bnserve_kernels import checks
+from bnserve_kernels import checks, pooling, running
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import invalid
@@ -59,8 +60,8 @@ def forward(
         options: tuple[object, ...] = scale, bias, axes, mask, sync, request_id, out
         if all(option is None for option in options) and (result := _sample(self, x)):
             return result
-    self.require_open()
-    settings, state = self.pool.settings, self.pool.state
+    view, state = yield from self.current()
+    settings = view.record.settings
     updates, keep = training if update is None else update, training if keep is None else keep
     if sync is not None and not (training or updates):
         raise invalid("sync", "training or update with it", "inference")
@@ -97,21 +98,25 @@ def forward(
         done = normalize(None)
         if updates:
             batch = Moments(done.count, done.mean, done.variance)
-            _, _, version, updated = yield from _count(self, batch, None, request_id)
+            before = state
+            _, state, version, updated = yield from _count(self, batch, None, request_id)
+            if not running.same_affine(before, state):
+                done = normalize(None)
     elif updates or sync is not None:
         # y waits for the acknowledgement, as `out` may be x.
         shard = kernels.moments(x, axes=layout.axes, mask=mask)
         counted = yield from _count(self, shard, sync, request_id, update=bool(updates))
         batch, state, version, updated = counted
         if not training and np.any(batch.count):
-            values.require_primed(self.record, state)
+            values.require_primed(view.record, state, batch)
         done = normalize(batch if training else state)
         done.count = reshaped(batch, shape).count if training else 0
     else:
         if not state.primed:
             yield from self.refreshing()
-            settings, state = self.pool.settings, self.pool.state
-            values.require_primed(self.record, state)
+            view, state = self.replica.current()
+            settings = view.record.settings
+            values.require_primed(view.record, state)
         done, version = normalize(state), state.version
 
     scale = state.scale if scale is None else scale
@@ -136,11 +141,21 @@ def with_shortcut(method: Method) -> Method:
 
 def _sample(near: LocalHandle, x: Array) -> Result | None:
     """`forward(x, update=True)` on one observation, in microseconds. None if x needs more."""
-    with near.lock:
-        if near.refusal or not near.buffers or not (done := near.pool.add_sample(x)):
-            return None
-        state, settings = near.pool.state, near.pool.settings
-    y, inv_std, axes = done
+    replica = near.replica
+    view = replica.view
+    record, settings, sample = view.record, view.record.settings, near.sample
+    if not near.buffers or view.state is None or view.refusal or replica.is_behind(view):
+        return None
+    if record.frozen or settings.averaging != "pooled" or x.size != view.added.mean.size:
+        return None
+    if sample is None or sample[0] is not settings or sample[1] != x.shape:
+        near.sample = sample = settings, x.shape, settings.layout_for(x, None).axes
+    if not (done := pooling.add_sample(view.state, settings, view.added, x)):
+        return None
+    state, added, y, inv_std = done
+    if not replica.swap(view, View(record, view.sent, added, view.batches + 1, state, None)):
+        return None
+    axes = sample[2]
     mean, variance, scale = state.mean, state.variance, state.scale
     used = Statistics(
         mean, variance, inv_std, scale, 0, axes, settings.epsilon, settings.epsilon_outside
@@ -193,8 +208,7 @@ def observe(
     request_id: str | None = None,
 ) -> Plan[Update]:
     """As the session's `observe`. x stays in this process."""
-    self.require_open()
-    settings = self.pool.settings
+    settings = (yield from self.current())[0].record.settings
     if not isinstance(x, Moments):
         x = as_array("x", x)
         batch = kernels.moments(x, axes=settings.layout_for(x, axes).axes, mask=mask)
@@ -227,20 +241,24 @@ def _count(
             values.put_moments(call, call.message.merge.moments, batch)
             answer = yield from insisting(call)
             batch = values.take_moments(answer, answer.reply.merge.moments, channels)
-        return _Counted(batch, near.pool.state, near.pool.state.version, False)
+        _, state = near.replica.current()
+        return _Counted(batch, state, state.version, False)
 
-    if sync is None and request_id is None and (held := near.hold(batch)):
+    if sync is None and request_id is None and near.buffers and (held := near.replica.add(batch)):
         state, skip = held
         if skip:
             warn_of(pb.Update(skipped=values.SKIP_CODES[skip]), near.model, near.layer)
         return _Counted(batch, state, state.version, not skip)
 
     yield from near.delivering()
-    parcel = Parcel(near.session, batch, request_id, sync=sync)
-    answer = yield from parcel.deliver(return_session=True)
+    call = observation(near.session, batch, sync, request_id)
+    call.message.observe.return_session = True
+    answer = yield from insisting(call)
     response = answer.reply.observe
     record = values.take_record(answer, response.session)
-    near.accept(record)
+    near.session.client.written.note(record.id, record.state.version)
+    near.replica.accept(record)
+    warn_of(response.update, near.model, near.layer)
     if sync is not None:
         batch = values.take_moments(answer, response.moments, channels)
     return _Counted(batch, record.state, response.update.version, response.update.updated)

@@ -505,11 +505,11 @@ class Observation(_message.Message):
     channels: _builtins.int
     """How many channels the session has."""
     batches: _builtins.int
-    """How many batches the moments gather, for a pooled session's tally. 0 means 1."""
+    """How many batches the moments stand for. 0 means 1."""
     averaging: _session_pb2.Averaging.ValueType
-    """For this batch only, in place of the session's."""
+    """For these batches only, in place of the session's."""
     decay: _builtins.float
-    """For this batch only, in place of the session's."""
+    """In place of the session's: the weight that all these batches together leave on the old value."""
     known_version: _builtins.int
     """The session is returned unless this observation is its only write since this version."""
     @_builtins.property

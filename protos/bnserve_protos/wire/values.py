@@ -17,10 +17,10 @@ from bnserve_protos.wire.tensors import Reader, Writer
 
 SKIP_CODES = {name: pb.Skip.Value(f"SKIP_{name.upper()}") for name in get_args(Skip)}
 SKIP_NAMES = {code: name for name, code in SKIP_CODES.items()}
-_AVERAGING_CODES = {
+AVERAGING_CODES = {
     name: pb.Averaging.Value(f"AVERAGING_{name.upper()}") for name in get_args(Averaging)
 }
-_AVERAGING_NAMES = {code: name for name, code in _AVERAGING_CODES.items()}
+_AVERAGING_NAMES = {code: name for name, code in AVERAGING_CODES.items()}
 
 
 @dataclass(slots=True, eq=False)
@@ -34,15 +34,20 @@ class Record:
     state: State
     frozen: bool = False
     written_at: float = 0.0
+    epoch: int = 0
+    epsilon_assumed: bool = False
 
 
-def require_primed(session: Record, state: State) -> None:
-    if not state.primed:
-        raise FailedPrecondition(
-            f"the session {session.model!r}/{session.layer!r} has no running statistics yet: "
-            "train it, load it, or set its mean and variance",
-            "NOT_PRIMED",
-        )
+def require_primed(session: Record, state: State, batch: Moments | None = None) -> None:
+    """Raise unless `state` has running statistics. `batch` is one that was to give it some."""
+    if state.primed:
+        return
+    advice = "train it, load it, or set its mean and variance"
+    if batch and (unfit := np.flatnonzero(~np.isfinite(batch.mean + batch.variance))).size:
+        advice = f"this batch was left out, as channel {unfit[0]} has an inf or a NaN"
+    name = f"{session.model!r}/{session.layer!r}"
+    message = f"the session {name} has no running statistics yet: {advice}"
+    raise FailedPrecondition(message, "NOT_PRIMED")
 
 
 def put_count(writer: Writer, message: pb.Count, count: Count) -> None:
@@ -101,7 +106,7 @@ def put_choices(message: pb.Settings, choices: Choices) -> None:
         elif name == "axes":
             put_axes(message.axes, value)
         elif name == "averaging":
-            message.averaging = _AVERAGING_CODES[value]
+            message.averaging = AVERAGING_CODES[value]
         else:
             setattr(message, name, value)
 
@@ -168,6 +173,7 @@ def put_summary(writer: Writer, message: pb.Session, record: Record) -> None:
     state = record.state
     message.model, message.layer, message.id = record.model, record.layer, record.id
     message.frozen, message.written_at = record.frozen, record.written_at
+    message.epoch, message.epsilon_assumed = record.epoch, record.epsilon_assumed
     put_choices(message.settings, choices_of(record.settings))
     put_count(writer, message.state.count, state.count)
     message.state.batches, message.state.version = state.batches, state.version
@@ -191,4 +197,6 @@ def take_record(reader: Reader, message: pb.Session, vectors: Fields | None = No
         State(**fields, version=message.state.version),
         message.frozen,
         message.written_at,
+        message.epoch,
+        message.epsilon_assumed,
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import bnserve_kernels as kernels
+from bnserve_kernels import running
 from bnserve_kernels.arrays import Vector
 from bnserve_kernels.errors import ResourceExhausted, invalid
 from bnserve_kernels.results import Count, Moments, Normalized, reshaped
@@ -103,12 +104,12 @@ class _Forward:
         if synced:
             x.let_go()
             pending = updates.together(
-                self.call, session, batch, request.sync, update=_updates(request)
+                self.call, request, session, batch, updates=_updates(request)
             )
         else:
-            pending = updates.alone(
-                self.call, session, batch, request.request_id, with_running=not request.training
-            )
+            needed = [name for name in ("scale", "bias") if not request.HasField(name)]
+            needed += () if request.training else ("mean", "variance")
+            pending = updates.alone(self.call, request, session, batch, needed=needed)
         return functools.partial(self._finish_update, session, pending, early)
 
     async def _finish_update(
@@ -118,9 +119,9 @@ class _Forward:
         batch, state = outcome.batch, outcome.state
         if not self.request.training:
             if np.any(batch.count):
-                values.require_primed(session, state)
+                values.require_primed(session, state, batch)
             result = await self._normalize_surely(state.mean, state.variance, state)
-        elif result is None or not _same_affine(session.state, state):
+        elif result is None or not running.same_affine(session.state, state):
             result = await self._normalize_surely(batch.mean, batch.variance, state)
         self.response.update.CopyFrom(outcome.update)
         self._describe(result, batch.count if self.request.training else 0, state)
@@ -235,8 +236,3 @@ def _check(request: pb.ForwardRequest, session: Record | None) -> None:
         raise invalid("session", "one, for update or sync", None)
     elif request.training and has("mean"):
         raise invalid("mean", "none in training, which uses the batch's own", "one")
-
-
-def _same_affine(one: State, other: State) -> bool:
-    pairs = (one.scale, other.scale), (one.bias, other.bias)
-    return all(a is b or np.array_equal(a, b) for a, b in pairs)

@@ -5,7 +5,9 @@ import math
 from typing import TypeVar
 
 from bnserve_kernels import checks, running
+from bnserve_kernels.conventions import Choices
 from bnserve_kernels.errors import Conflict, InvalidArgument, NotFound, invalid
+from bnserve_kernels.running import Fields
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
@@ -58,19 +60,11 @@ async def set_model(
     def assign(transaction: Transaction) -> pb.SetModelResponse:
         before, written = transaction.layers(*place), {}
         for layer, chosen, given in zip(request.layers, choices, fields, strict=True):
-            if old := None if request.replace else before.get(layer.name):
-                new = transaction.successor(writing.agreeing(old, chosen), old.state)
-            elif "channels" in chosen:
-                new = writing.new_session(core, transaction, (model, layer.name), chosen)
-                new.state.version = int(checks.count("version", layer.state.version, ()))
-            else:
-                raise invalid("channels", f"a shape for the new layer {layer.name!r}", None)
+            old = None if request.replace else before.get(layer.name)
             try:
-                new.state = running.assign(new.state, new.settings, given)
+                written[layer.name] = _assigned(core, transaction, model, layer, old, chosen, given)
             except InvalidArgument as error:
                 raise InvalidArgument(f"{error}, in the layer {layer.name!r}") from None
-            new.frozen = layer.frozen if layer.HasField("frozen") else new.frozen
-            written[layer.name] = new
         _replace(transaction, place, before, written if request.replace else before | written)
         return _listing(pb.SetModelResponse(), written)
 
@@ -90,9 +84,9 @@ async def copy_model(
         for layer, original in originals.items():
             old = before.get(layer)
             if old and target[1] == LIVE and old.settings.channels == original.settings.channels:
-                after[layer] = transaction.successor(
-                    old, settings=original.settings, state=original.state
-                )
+                after[layer] = new = transaction.successor(old, original.state)
+                new.settings, new.epsilon_assumed = original.settings, original.epsilon_assumed
+                new.epoch += 1
             else:
                 after[layer] = dataclasses.replace(original, model=target[0], id=writing.new_id())
         _replace(transaction, target, before, after)
@@ -112,6 +106,35 @@ async def delete_model(
         return pb.DeleteModelResponse(layers=len(before))
 
     return writing.once(core, call, request, response, (place[0], ""), delete)
+
+
+def _assigned(
+    core: Core,
+    transaction: Transaction,
+    model: str,
+    layer: pb.Layer,
+    old: Record | None,
+    choices: Choices,
+    fields: Fields,
+) -> Record:
+    """Return one layer of a SetModel as it is to be."""
+    frozen = layer.frozen if layer.HasField("frozen") else None
+    if old and layer.HasField("if_epoch") and layer.if_epoch != old.epoch:
+        return old
+    if old and layer.configure:
+        return writing.changed(transaction, old, choices, fields, frozen=frozen)
+    if old:
+        return writing.changed(
+            transaction, writing.agreeing(old, choices), {}, fields, frozen=frozen
+        )
+    if "channels" not in choices:
+        raise invalid("channels", "a shape, as the session is new", None)
+    new = writing.new_session(core, transaction, (model, layer.name), choices)
+    new.state.version = int(checks.count("version", layer.state.version, ()))
+    new.state = running.assign(new.state, new.settings, fields)
+    new.frozen, new.epsilon_assumed = layer.frozen, layer.epsilon_assumed
+    new.epoch = int(new.state.primed)
+    return new
 
 
 def _existing(transaction: Transaction, place: Place) -> Layers:

@@ -51,9 +51,9 @@ async def observe(
     if request.return_session:
         await call.admit_reply(rows.size_of(session))
     if synced:
-        pending = core.updates.together(call, session, batch, request.sync, update=True)
+        pending = core.updates.together(call, request, session, batch, updates=True)
     else:
-        pending = core.updates.alone(call, session, batch, request.request_id, batches=int(batches))
+        pending = core.updates.alone(call, request, session, batch, batches=int(batches))
 
     async def finish() -> None:
         outcome = await pending()
@@ -83,7 +83,7 @@ async def merge(
         return finish_sums
 
     shard = values.take_moments(call, request.moments, channels)
-    pending = core.updates.together(call, session, shard, request.sync, update=False)
+    pending = core.updates.together(call, request, session, shard, updates=False)
 
     async def finish_moments() -> None:
         values.put_moments(call.writer, response.moments, (await pending()).batch)

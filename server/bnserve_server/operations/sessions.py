@@ -2,10 +2,8 @@
 
 import math
 
-import numpy as np
-
-from bnserve_kernels import conventions, running
-from bnserve_kernels.errors import Conflict, FailedPrecondition
+from bnserve_kernels import conventions
+from bnserve_kernels.errors import Conflict
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
@@ -66,20 +64,8 @@ async def update_session(
         if request.HasField("if_version") and request.if_version != old.state.version:
             message = f"if_version is {request.if_version}, but the version is {old.state.version}"
             raise Conflict(message, "VERSION_DIFFERS")
-        writing.agreeing(
-            old, {name: choices[name] for name in choices.keys() & {"convention", "channels"}}
-        )
-        settings = conventions.change(old.settings, choices)
-        state = running.reset(old.state) if request.reset else old.state
-        state = running.assign(state, settings, fields)
-        starts_pooling = settings.averaging == "pooled" != old.settings.averaging
-        if starts_pooling and state.primed and not np.any(state.count):
-            raise FailedPrecondition(
-                "pooled averaging would drop the session's statistics, whose count is 0: "
-                "set their count, or reset them"
-            )
-        new = transaction.successor(old, state, settings)
-        new.frozen = request.frozen if request.HasField("frozen") else old.frozen
+        frozen = request.frozen if request.HasField("frozen") else None
+        new = writing.changed(transaction, old, choices, fields, reset=request.reset, frozen=frozen)
         transaction.put({(model, LIVE, layer): new})
         answer = pb.UpdateSessionResponse()
         values.put_summary(INLINE, answer.session, new)

@@ -4,11 +4,13 @@ import copy
 import secrets
 from collections.abc import Callable, Collection
 
+import numpy as np
 from google.protobuf.message import Message
 
 from bnserve_kernels import conventions, running
 from bnserve_kernels.conventions import Choices
-from bnserve_kernels.errors import Conflict
+from bnserve_kernels.errors import Conflict, FailedPrecondition
+from bnserve_kernels.running import Fields
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits, receipts
@@ -24,10 +26,12 @@ Write = (
     | pb.SetModelRequest
     | pb.CopyModelRequest
     | pb.DeleteModelRequest
+    | pb.ObserveManyRequest
 )
 
 BYTES_A_CHANNEL = 96
 """A new state, and its copies on the way into the store."""
+_BULKY_BYTES = 1024
 
 
 def once(
@@ -43,26 +47,60 @@ def once(
 
     `name` has an empty layer for a model-wide write, and `also` lists other models that it reads.
     """
-    key = receipts.key(core.config, *name, request.request_id)
-    attachments, asked = call.attachments, copy.deepcopy(request)
-    if hasattr(asked, "session"):
-        asked.session.ClearField("min_version")  # It rises between a write and its replay.
+    write = core.receipts.identify(call, name, request.request_id, lambda: digest_of(call, request))
 
-    def write(transaction: Transaction) -> bytes:
-        serialized = asked.SerializeToString(deterministic=True)
-        digest = receipts.digest(asked.DESCRIPTOR.name.encode(), serialized, *attachments)
-        answer = receipts.recall(transaction, key, digest)
-        if answer is None:
-            answer = act(transaction).SerializeToString()
-            transaction.add_receipt(key, digest, answer)
+    def run(transaction: Transaction) -> bytes:
+        if receipt := write.recall(transaction):
+            return receipts.whole_answer(receipt)
+        answer = act(transaction).SerializeToString()
+        write.record(transaction, *((b"", answer) if len(answer) > _BULKY_BYTES else (answer,)))
         return answer
 
-    committed = core.store.write(write, (name[0], *also), key)
+    committed = core.receipts.submit(write, run, (name[0], *also))
 
     async def finish() -> None:
         response.MergeFromString(await call.committed(committed))
 
     return finish
+
+
+def digest_of(call: Exchange, request: Write) -> bytes:
+    asked = copy.deepcopy(request)
+    if hasattr(asked, "session"):
+        asked.session.ClearField("min_version")  # It rises between a write and its replay.
+    serialized = asked.SerializeToString(deterministic=True)
+    return receipts.digest(asked.DESCRIPTOR.name.encode(), serialized, *call.attachments)
+
+
+def changed(
+    transaction: Transaction,
+    old: Record,
+    choices: Choices,
+    fields: Fields,
+    *,
+    reset: bool = False,
+    frozen: bool | None = None,
+) -> Record:
+    """Return the next version of a session: reconfigured, then reset, then given `fields`."""
+    agreeing(old, {name: choices[name] for name in choices.keys() & {"convention", "channels"}})
+    was, settings = old.settings, conventions.change(old.settings, choices)
+    state = running.reset(old.state) if reset else running.reconfigured(old.state, was, settings)
+    state = running.assign(state, settings, fields)
+    if settings.averaging == "pooled" != was.averaging and state.primed and not np.any(state.count):
+        raise FailedPrecondition(
+            "pooled averaging would drop the session's statistics, whose count is 0: "
+            "set their count, or reset them"
+        )
+    new = transaction.successor(old, state)
+    new.settings, new.frozen = settings, old.frozen if frozen is None else frozen
+    new.epsilon_assumed &= "epsilon" not in choices
+    new.epoch += (
+        reset
+        or bool(fields.keys() - {"scale", "bias"})
+        or (settings.averaging, settings.unbiased) != (was.averaging, was.unbiased)
+        or new.frozen != old.frozen
+    )
+    return new
 
 
 def new_session(core: Core, transaction: Transaction, name: Name, choices: Choices) -> Record:

@@ -13,7 +13,15 @@ from bnserve_protos.wire.errors import INPUT_GONE, code_of
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
 from bnserve_server.logs import log
-from bnserve_server.operations import backward, forward, listings, models, moments, sessions
+from bnserve_server.operations import (
+    backward,
+    forward,
+    listings,
+    models,
+    moments,
+    observe_many,
+    sessions,
+)
 
 BATCH_NORM, SESSIONS = "bnserve.v1.BatchNormService", "bnserve.v1.SessionService"
 
@@ -63,6 +71,7 @@ METHODS = {
         (SESSIONS, sessions.update_session, always),
         (SESSIONS, sessions.delete_session, always),
         (SESSIONS, moments.observe, always),
+        (SESSIONS, observe_many.observe_many, always),
         (SESSIONS, moments.merge, always),
         (SESSIONS, models.get_model, never),
         (SESSIONS, listings.list_models, never),

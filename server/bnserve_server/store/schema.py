@@ -33,6 +33,17 @@ MIGRATIONS = [
             digest {blob} NOT NULL, shard {blob} NOT NULL, PRIMARY KEY (round, rank))""",
         "CREATE INDEX bnserve_ranks_expires ON bnserve_ranks (expires)",
     ],
+    [
+        # The latest expiry among the numbered receipts that went without being settled.
+        "ALTER TABLE bnserve_store ADD forgotten DOUBLE PRECISION NOT NULL DEFAULT 0",
+        # `details` is the bulky part of an answer, or NULL once that has been dropped.
+        "ALTER TABLE bnserve_receipts ADD details {blob}",
+        "ALTER TABLE bnserve_receipts ADD written DOUBLE PRECISION NOT NULL DEFAULT 0",
+        # Digests are made in another way now, and an empty one matches any.
+        "UPDATE bnserve_receipts SET details = substr(digest, 1, 0), digest = substr(digest, 1, 0)",
+        "UPDATE bnserve_ranks SET digest = substr(digest, 1, 0), deadline = 0",
+        "DROP TABLE bnserve_affines",
+    ],
 ]
 
 

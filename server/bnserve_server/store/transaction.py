@@ -5,17 +5,16 @@ have changed nothing, so each does all its checking before its one `put`.
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from bnserve_kernels.arrays import Vector
-from bnserve_kernels.conventions import Settings
 from bnserve_kernels.running import State
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
 from bnserve_server.config import Config
 from bnserve_server.store import rows
 from bnserve_server.store.database import Database, Row
+from bnserve_server.store.receipt_table import ReceiptTable
 
 LIVE = ""
 """The snapshot name of a model as it is now."""
@@ -25,16 +24,8 @@ Key = tuple[str, str, str]
 
 Cached = Callable[[str, str], Record | None]
 """The session of a model and layer, if it is known for sure without asking the database."""
-T = TypeVar("T")
 
-_ROWS_A_STATEMENT = 240
-"""Of four columns: SQLite before 3.32 takes 999 parameters."""
 _EXPIRED_A_SWEEP = 2000
-
-
-class Receipt(NamedTuple):
-    digest: bytes
-    answer: bytes
 
 
 class Arrival(NamedTuple):
@@ -54,14 +45,14 @@ class Transaction:
         self._execute = database.execute
         self._config = config
         self.now = time.time()
-        self._expires = self.now + config.retention_seconds
+        self.expires = self.now + config.retention_seconds
+        """When what is stored now for the retention may go."""
         self.sessions: dict[Key, Record | None] = {}
         """Every session read or written, as it now stands."""
         self.on_commit: list[Callable[[], None]] = []
         """Run on the event loop, once the transaction is durable."""
         self._changed: set[Key] = set()
-        self._receipts: dict[bytes, Receipt | None] = {}
-        self._new_receipts: list[Row] = []
+        self.receipts = ReceiptTable(database, self.now)
 
     def session(self, model: str, layer: str) -> Record | None:
         key = model, LIVE, layer
@@ -98,28 +89,18 @@ class Transaction:
         if sessions or snapshots or nbytes:
             self._grow(sessions, snapshots, nbytes)
         for key, new in changes.items():
-            if key[1] == LIVE and new and (old := self.sessions.get(key)):
-                self._keep_affine(old, new)
+            old = self.sessions.get(key)
+            if key[1] == LIVE and old and not (new and new.id == old.id):
+                self.receipts.forget_series(old.id)
             self.sessions[key] = new
             self._changed.add(key)
 
-    def successor(self, old: Record, state: State, settings: Settings | None = None) -> Record:
-        """The next version of a session."""
+    def successor(self, old: Record, state: State) -> Record:
+        """Return the next version of a session, which has `state`."""
         counts = state.count, state.batches, old.state.version + 1, state.primed
         state = State(state.mean, state.variance, state.scale, state.bias, *counts)
-        return Record(
-            old.model, old.layer, old.id, settings or old.settings, state, old.frozen, self.now
-        )
-
-    def affine_at(self, session: Record, version: int) -> Sequence[Vector]:
-        """The scale and bias that `session` had at an earlier `version`."""
-        found = self._execute(
-            "SELECT vectors FROM bnserve_affines WHERE session = ? AND version >= ? "
-            "ORDER BY version LIMIT 1",
-            [session.id, version],
-        )
-        current = session.state.scale, session.state.bias
-        return rows.split(found[0][0], session.settings.channels) if found else current
+        rest = old.frozen, self.now, old.epoch, old.epsilon_assumed
+        return Record(old.model, old.layer, old.id, old.settings, state, *rest)
 
     def summaries(
         self, model: tuple[str, str] | None, after: Sequence[str], count: int
@@ -148,23 +129,7 @@ class Transaction:
         return self._execute("SELECT sessions, snapshots, bytes FROM bnserve_store")[0]
 
     def read_receipts(self, keys: Sequence[bytes]) -> None:
-        """Look up many receipts at once, ahead of `receipt`."""
-        self._receipts |= dict.fromkeys(keys)
-        for batch in _batches(keys):
-            found = self._execute(
-                f"SELECT key, digest, answer FROM bnserve_receipts WHERE key IN {_marks(batch)}",
-                batch,
-            )
-            self._receipts |= {key: Receipt(digest, answer) for key, digest, answer in found}
-
-    def receipt(self, key: bytes) -> Receipt | None:
-        if key not in self._receipts:
-            self.read_receipts([key])
-        return self._receipts[key]
-
-    def add_receipt(self, key: bytes, digest: bytes, answer: bytes) -> None:
-        self._receipts[key] = Receipt(digest, answer)
-        self._new_receipts.append((key, self._expires, digest, answer))
+        self.receipts.prefetch(keys)
 
     def arrivals(self, round: bytes) -> list[Arrival]:
         found = self._execute(
@@ -178,7 +143,7 @@ class Transaction:
             "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (round, rank) DO UPDATE SET "
             "expires = excluded.expires, deadline = excluded.deadline, terms = excluded.terms, "
             "digest = excluded.digest, shard = excluded.shard",
-            [round, max(self._expires, arrival.deadline), *arrival, shard],
+            [round, max(self.expires, arrival.deadline), *arrival, shard],
         )
 
     def withdraw(self, round: bytes, rank: int) -> None:
@@ -194,10 +159,12 @@ class Transaction:
     def sweep(self) -> bool:
         """Delete some of what has expired, and say whether more is left."""
         more = False
-        for table in ("bnserve_receipts", "bnserve_affines", "bnserve_ranks"):
+        for table in ("bnserve_receipts", "bnserve_ranks"):
             oldest = f"SELECT expires FROM {table} WHERE expires < ? ORDER BY expires LIMIT ?"
             span = f"SELECT COUNT(*), MAX(expires) FROM ({oldest}) AS oldest"
             [(count, last)] = self._execute(span, [self.now, _EXPIRED_A_SWEEP])
+            if count and table == "bnserve_receipts":
+                self.receipts.forget_numbered(last)
             if count:
                 self._execute(f"DELETE FROM {table} WHERE expires <= ?", [last])
             more |= count == _EXPIRED_A_SWEEP
@@ -216,12 +183,8 @@ class Transaction:
             else:
                 sql = "DELETE FROM bnserve_sessions WHERE model = ? AND snapshot = ? AND layer = ?"
                 self._execute(sql, key)
-        for batch in _batches(self._new_receipts):
-            marks = ", ".join([_marks(batch[0])] * len(batch))
-            columns = [column for row in batch for column in row]
-            self._execute(f"INSERT INTO bnserve_receipts VALUES {marks}", columns)
         self._changed.clear()
-        self._new_receipts.clear()
+        self.receipts.flush()
 
     def _grow(self, *growth: int) -> None:
         add = (
@@ -235,20 +198,3 @@ class Transaction:
                 self._execute(add, [-more for more in growth])
                 what = f"a total of {total} {unit.replace('_', ' ')}"
                 raise limits.exceeded(self._config, f"max_{unit}", what)
-
-    def _keep_affine(self, old: Record, new: Record) -> None:
-        was, now = old.state, new.state
-        if old.id == new.id and (was.scale is not now.scale or was.bias is not now.bias):
-            self._execute(
-                "INSERT INTO bnserve_affines VALUES (?, ?, ?, ?)",
-                [old.id, was.version, self._expires, rows.join(was.scale, was.bias)],
-            )
-
-
-def _batches(items: Sequence[T]) -> Iterable[Sequence[T]]:
-    starts = range(0, len(items), _ROWS_A_STATEMENT)
-    return (items[start : start + _ROWS_A_STATEMENT] for start in starts)
-
-
-def _marks(parameters: Sequence[object]) -> str:
-    return f"({', '.join('?' * len(parameters))})"
