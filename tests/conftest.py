@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import uuid
@@ -10,7 +11,8 @@ from tests.unary import UnaryClient
 
 TRANSPORTS = {
     "unary": UnaryClient,
-    "stream": lambda address, **options: bnserve.connect(address, shared_memory=False, **options),
+    "stream": functools.partial(bnserve.connect, direct=False),
+    "direct": functools.partial(bnserve.connect, shared_memory=False),
     "shared_memory": bnserve.connect,
 }
 

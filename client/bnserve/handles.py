@@ -26,6 +26,8 @@ class ConnectOptions(TypedDict, total=False):
     """Seconds for each call, reconnecting included. The default is 60."""
     shared_memory: bool
     """Whether to use it with a server on this host. The default is True."""
+    direct: bool
+    """Whether to try the direct channel, which shared memory needs. The default is True."""
     insecure: bool
     """Allow a token to leave this host without TLS."""
 
@@ -58,11 +60,12 @@ class ClientHandle:
         tls: TLS | bool | None = None,
         timeout: float = 60.0,
         shared_memory: bool = True,
+        direct: bool = True,
         insecure: bool = False,
     ) -> None:
         if not isinstance(tls, TLS | bool | None):
             raise invalid("tls", "True, or a bnserve.TLS", type(tls).__name__)
-        endpoint = Endpoint(address, token, TLS() if tls is True else tls or None, insecure)
+        endpoint = Endpoint(address, token, TLS() if tls is True else tls or None, insecure, direct)
         self.connection = Connection(
             endpoint, checks.number("timeout", timeout, 1e6), shared_memory
         )

@@ -87,7 +87,7 @@ class WriteQueue:
         """When each is next due."""
         self._unawaited: set[_Job] = set()
         self._jobs: list[_Job] = []
-        self._writer, self._numbers = secrets.token_bytes(16), itertools.count()
+        self._writer, self._numbers = b"", itertools.count()
         self._starting, self._ended = threading.Lock(), threading.Event()
         self._refusal: Error | None = None
         self._failure: Error | None = None
@@ -157,6 +157,7 @@ class WriteQueue:
             return
         with self._starting:
             if not self._connection:
+                self._writer = secrets.token_bytes(16)  # Only now, as a fork must not share it.
                 self._connection = connection = self._main.sibling()
                 _RUNNING.add(self)
                 threading.Thread(
