@@ -47,6 +47,7 @@ class Layer(NamedTuple):
     choices: Choices
     fields: Fields
     frozen: bool | None = None
+    epsilon_assumed: bool = False
 
 
 class Checkpoint(NamedTuple):
@@ -114,10 +115,15 @@ def write(path: File, records: Iterable[Record]) -> None:
             "settings": settings,
             "primed": state.primed,
             "frozen": record.frozen,
+            "epsilon_assumed": record.epsilon_assumed,
         }
     metadata = {_METADATA: json.dumps({"format": FORMAT, "layers": layers})}
-    with replacing(path) as file:
-        file.write(safetensors.numpy.save(tensors, metadata))
+    with replacing(path) as partial:
+        try:
+            # Unlike `save`, this copies nothing and lets other threads run.
+            safetensors.numpy.save_file(tensors, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise InvalidArgument(f"cannot write {path}: {error}") from None
 
 
 def _foreign_layers(
@@ -139,7 +145,8 @@ def _foreign_layers(
             # Casting a whole model to float16 can take this counter along.
             fields["batches"] = int(fields["batches"].item())
         defaults = {"scale": np.ones(shape), "bias": np.zeros(shape), "version": 1}
-        layers.append(Layer(name, choices | {"channels": shape}, defaults | fields))
+        assumed = "epsilon" not in choices
+        layers.append(Layer(name, choices | {"channels": shape}, defaults | fields, None, assumed))
     return layers
 
 
@@ -156,5 +163,9 @@ def _recorded_layers(
             raise invalid("convention", expected, repr(choices["convention"]))
         fields: Fields = {field: take(f"{name}.{names[0]}") for field, names in _NAMES.items()}
         fields |= {"count": take(f"{name}.count"), "primed": layer["primed"], "version": 1}
-        layers.append(Layer(name, settings | choices, fields, bool(layer["frozen"]) or None))
+        if (claimed := settings.get("channels")) != (held := fields["mean"].shape):
+            raise ValueError(f"the layer {name!r} claims {claimed} channels, and has {held}")
+        frozen = bool(layer["frozen"]) or None
+        assumed = bool(layer.get("epsilon_assumed")) and "epsilon" not in choices
+        layers.append(Layer(name, settings | choices, fields, frozen, assumed))
     return layers

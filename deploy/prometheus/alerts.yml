@@ -19,6 +19,19 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls fail on the server's side."
 
+      - alert: BnserveStoreDown
+        expr: bnserve_store_up{job="bnserve"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The database does not answer {{ $labels.instance }}.
+
+      - alert: BnserveCommitsLost
+        expr: increase(bnserve_store_lost_commits_total{job="bnserve"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The database has lost writes that {{ $labels.instance }} had acknowledged.
+
       - alert: BnserveStoreFailing
         expr: increase(bnserve_store_errors_total{job="bnserve"}[5m]) > 0
         labels: {severity: critical}

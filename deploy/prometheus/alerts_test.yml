@@ -45,6 +45,32 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: 2% of calls fail on the server's side.}
 
+  - name: a quick failover is not an outage of the database
+    interval: 1m
+    input_series:
+      - {series: 'bnserve_store_up{job="bnserve", instance="a"}', values: 1 0 1 0 0 1}
+    alert_rule_test:
+      - {alertname: BnserveStoreDown, eval_time: 3m}
+      - alertname: BnserveStoreDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bnserve, instance: a}
+            exp_annotations: {summary: The database does not answer a.}
+      - {alertname: BnserveStoreDown, eval_time: 5m}
+
+  - name: lost commits are reported for an hour
+    interval: 1m
+    input_series:
+      - {series: 'bnserve_store_lost_commits_total{job="bnserve", instance="a"}', values: 0x5 9x70}
+    alert_rule_test:
+      - {alertname: BnserveCommitsLost, eval_time: 5m}
+      - alertname: BnserveCommitsLost
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bnserve, instance: a}
+            exp_annotations: {summary: The database has lost writes that a had acknowledged.}
+      - {alertname: BnserveCommitsLost, eval_time: 67m}
+
   - name: one failed transaction is enough, and passes
     interval: 1m
     input_series:

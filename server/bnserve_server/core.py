@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from bnserve_kernels import machine
 from bnserve_kernels.errors import Error
@@ -14,6 +15,7 @@ from bnserve_server.metrics import Metrics
 from bnserve_server.receipts import Receipts
 from bnserve_server.rendezvous import Rendezvous
 from bnserve_server.sessions import Sessions
+from bnserve_server.store.cache import Cache
 from bnserve_server.store.committer import Committer
 from bnserve_server.store.database import Database
 from bnserve_server.store.transaction import Transaction
@@ -27,10 +29,13 @@ class Core:
         self.config = config
         self.metrics = metrics = Metrics(config)
         self.budget = budget = Budget(config.memory_budget or default_total(machine.memory_limit()))
+        self.room = budget.total * 7 // 8
+        """How many bytes of state one call can always get, once others have finished."""
         self.kept = Kept(budget, metrics, config.retention_seconds)
         self.compute = Compute(self.kept, metrics)
-        self.store = Committer(database, config, metrics, reader)
-        self.sessions = Sessions(self.store, budget, config, metrics)
+        cache = Cache(budget, metrics)
+        self.store = Committer(database, cache, config, metrics, reader)
+        self.sessions = Sessions(self.store, cache, config)
         self.receipts = Receipts(self.store, config)
         self.rendezvous = Rendezvous(self.store, self.receipts, config, metrics)
         self.updates = Updates(self.receipts, self.rendezvous, metrics)
@@ -47,15 +52,23 @@ class Core:
         self.metrics.sessions[()], self.metrics.snapshots[()], self.metrics.stored[()] = totals
 
     async def keep_tidy(self) -> None:
-        """Free idle memory and delete what has expired, until cancelled."""
-        while True:
-            self.budget.buffers.trim()
-            with contextlib.suppress(Error):  # The committer has logged it.
-                await self.count_store()
-                while await self.store.write(Transaction.sweep, ()):
-                    pass
-            await asyncio.sleep(_TIDY_SECONDS)
+        """Do the housekeeping until cancelled. It also shows whether an idle store is up."""
+        await asyncio.gather(*map(_repeat, (self._trim, self.count_store, self._sweep)))
+
+    async def _trim(self) -> None:
+        self.budget.buffers.trim()
+
+    async def _sweep(self) -> None:
+        while await self.store.write(Transaction.sweep, ()):
+            pass
 
     async def close(self) -> None:
         await self.store.close()
         self.compute.close()
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        with contextlib.suppress(Error):  # The committer has logged it.
+            await chore()
+        await asyncio.sleep(_TIDY_SECONDS)

@@ -54,11 +54,15 @@ class Metrics(Collector):
         self.snapshots = Gauge("bnserve_snapshots", "Snapshots in the store.")
         self.stored = Gauge("bnserve_stored_bytes", "Size of the sessions and snapshots.")
         self.store_errors = Counter("bnserve_store_errors", "Transactions that the store failed.")
+        self.store_up = Gauge("bnserve_store_up", "1 while the database answers, and else 0.")
+        self.lost_commits = Counter(
+            "bnserve_store_lost_commits", "Acknowledged commits that the database has lost."
+        )
         self.updates = Counter("bnserve_updates", "Batches that changed a session.", *session)
         self.skipped = Counter(
             "bnserve_skipped_updates", "Batches that changed nothing.", *session, "reason"
         )
-        self.replays = Counter("bnserve_replays", "Updates answered from their request id.")
+        self.replays = Counter("bnserve_replays", "Updates that came again and changed nothing.")
         self.last_update = Gauge(
             "bnserve_last_update_timestamp_seconds",
             "When a batch last changed a session.",
@@ -80,7 +84,7 @@ class Metrics(Collector):
                 series[()] = 0
         for kind in ("kept_input", "session", "shared_memory", "waiting_rank"):
             self.evictions[kind,] = 0
-        for transport in ("unary", "stream", "shared_memory"):
+        for transport in ("unary", "stream", "direct", "shared_memory"):
             self.bytes[transport, "received"] = self.bytes[transport, "sent"] = 0
         for histogram, labels in ((self.sync_wait, ()), *((self.phases, p) for p in PHASES)):
             histogram[labels]

@@ -1,6 +1,6 @@
 """Finding sessions: in a cache of what is committed, or else in the store."""
 
-import functools
+import asyncio
 import math
 import time
 
@@ -8,69 +8,61 @@ from bnserve_kernels.errors import NotFound
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
-from bnserve_server.budget import Budget
 from bnserve_server.config import Config
-from bnserve_server.metrics import Metrics
-from bnserve_server.store import rows
+from bnserve_server.store.cache import Cache
+from bnserve_server.store.cache import Name as Name
 from bnserve_server.store.committer import Committer
-from bnserve_server.store.transaction import LIVE, Key, Transaction
-
-Name = tuple[str, str]
-"""(model, layer)."""
+from bnserve_server.store.transaction import Transaction
 
 _FRESH_SECONDS = 1.0
 """How long a cached session is trusted where other servers write to the same store."""
+_AWAY_SECONDS = 0.25
+"""How long a read may go unanswered before a stale session is served, if that is allowed."""
 
 
 class Sessions:
-    def __init__(self, store: Committer, budget: Budget, config: Config, metrics: Metrics) -> None:
+    def __init__(self, store: Committer, cache: Cache, config: Config) -> None:
         self._store = store
-        self._budget = budget
+        self._cache = cache
         self._config = config
-        self._metrics = metrics
-        self._freshness = _FRESH_SECONDS if store.database.shared else math.inf
-        self._cache: dict[Name, tuple[Record, float]] = {}
-        store.publish = self._publish
-        if not store.database.shared:
-            store.cached = lambda *name: self._cache.get(name, (None,))[0]
+        self._freshness = (
+            min(_FRESH_SECONDS, config.max_staleness) if store.database.shared else math.inf
+        )
 
     def name(self, ref: pb.SessionRef) -> Name:
         model, layer = ref.model, ref.layer or "default"
         return limits.name(self._config, "model", model), limits.name(self._config, "layer", layer)
 
     async def find(self, ref: pb.SessionRef) -> Record | None:
-        """The session of that name, whatever its id."""
-        name = ref.model, ref.layer or "default"
-        if cached := self._cache.get(name):
-            session, fresh_until = cached
-            if (
-                ref.id in ("", session.id)
-                and ref.min_version <= session.state.version
-                and time.monotonic() < fresh_until
-            ):
-                self._budget.touch(name)
-                return session
-        name = self.name(ref)
-        return await self._store.read(lambda transaction: transaction.session(*name))
+        """Return the session of that name, whatever its id."""
+        if session := self._cached(ref, self._freshness):
+            return session
+        name, delay = self.name(ref), self._store.read_delay
+        if delay > _AWAY_SECONDS and (stale := self._cached(ref, self._config.max_staleness)):
+            return stale
+        if delay == math.inf:
+            # A stream starts its calls in turn, so their waits would add up.
+            raise self._store.unreachable()
+        read = self._store.read(lambda transaction: transaction.session(*name))
+        if self._cached(ref, self._config.max_staleness):
+            await asyncio.wait([read], timeout=_AWAY_SECONDS - delay)
+            if not read.done() and (stale := self._cached(ref, self._config.max_staleness)):
+                return stale
+        return await read
 
     async def get(self, ref: pb.SessionRef) -> Record:
         return _identified(await self.find(ref), ref.model, ref.layer or "default", ref.id)
 
-    def _publish(self, sessions: dict[Key, Record | None], read_at: float) -> None:
-        for (model, snapshot, layer), session in sessions.items():
-            name = model, layer
-            if snapshot != LIVE:
-                continue
-            if session is None:
-                self._cache.pop(name, None)
-                self._budget.drop(name)
-            else:
-                self._cache[name] = session, read_at + self._freshness
-                self._budget.hold(name, rows.size_of(session), functools.partial(self._evict, name))
-
-    def _evict(self, name: Name) -> None:
-        self._metrics.evictions["session",] += 1
-        del self._cache[name]
+    def _cached(self, ref: pb.SessionRef, max_age: float) -> Record | None:
+        if entry := self._cache.use((ref.model, ref.layer or "default")):
+            session, read_at = entry
+            if (
+                ref.id in ("", session.id)
+                and ref.min_version <= session.state.version
+                and time.monotonic() - read_at < max_age
+            ):
+                return session
+        return None
 
 
 def current(transaction: Transaction, model: str, layer: str, id: str) -> Record:

@@ -98,7 +98,7 @@ def test_a_backup_made_during_writes_holds_each_model_whole(connect_anew, tmp_pa
         try:
             for least in range(1, 11):
                 before = wait_until(lambda least=least: max(acknowledged[least:], default=0))
-                old.backup(tmp_path / "backup")
+                old.backup(tmp_path / "backup", overwrite=True)
                 new.recover(tmp_path / "backup", overwrite=True)
                 [step] = {state.mean[0] for state in new.model("m").states().values()}
                 assert step >= before
@@ -139,6 +139,6 @@ def test_a_backup_that_fails_leaves_the_former_file(connect_anew, tmp_path):
     file.write_bytes(b"last night's")
 
     with pytest.raises(bnserve.FailedPrecondition, match="closed"):
-        client.backup(file, progress=lambda done, total: client.close())
+        client.backup(file, overwrite=True, progress=lambda done, total: client.close())
 
     assert {path: path.read_bytes() for path in file.parent.iterdir()} == {file: b"last night's"}

@@ -4,7 +4,18 @@ import pytest
 
 import bnserve
 import bnserve_server
+from tests.servers import wait_until
 from tests.store.cluster import Cluster, find_programs
+
+
+def eventually(call):
+    """Repeat `call` while the store is unavailable, and return its result."""
+
+    def attempt():
+        with contextlib.suppress(bnserve.Unavailable):
+            return call()
+
+    return wait_until(attempt)
 
 
 @pytest.fixture(scope="package")

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import select
+import shutil
 import socket
 import socketserver
 import threading
@@ -17,14 +18,15 @@ from bnserve_server.rpc import listener
 from bnserve_server.store import open_database
 from bnserve_server.store.transaction import Transaction
 from tests.servers import free_port, wait_until
-from tests.store.cluster import query
+from tests.store.cluster import pgbouncer, query
+from tests.store.conftest import eventually
 
 X = [[9.0], [11.0]]
 
 
 @contextlib.contextmanager
 def commit_cutter(port):
-    """A relay to `port`. Once its event is set, it hangs up in place of confirming an insert."""
+    """A relay to `port`. Once its event is set, it hangs up in place of confirming an update."""
     armed = threading.Event()
 
     class Relay(socketserver.BaseRequestHandler):
@@ -32,7 +34,7 @@ def commit_cutter(port):
             near, inserted = self.request, False
             with socket.create_connection(("127.0.0.1", port)) as far:
                 while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
-                    inserted |= source is far and b"INSERT 0" in data and armed.is_set()
+                    inserted |= source is near and b"the model" in data and armed.is_set()
                     if source is far and inserted and b"COMMIT\0" in data:
                         armed.clear()
                         return
@@ -50,7 +52,7 @@ def test_a_commit_whose_answer_is_lost_counts_once(served, cluster):
     with commit_cutter(cluster.port) as (port, armed):
         url = cluster.create().replace(f":{cluster.port}/", f":{port}/")
         with served(url) as client:
-            bn = client.session("net", channels=1)
+            bn = client.session("the model", channels=1)
             armed.set()
             assert bn.observe(X).version == 1
             assert not armed.is_set()
@@ -74,7 +76,7 @@ def test_a_writer_waits_only_for_its_own_models(cluster):
         second.rollback()
         waiting = thread.submit(second.begin, ["b", "c"])
         wait_until(lambda: query(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
-        first.execute("COMMIT")
+        first.commit()
         waiting.result(10)
 
 
@@ -186,7 +188,7 @@ def test_a_database_that_refuses_writes_still_serves_inference(served, cluster):
 
 
 def test_an_outage_fails_calls_as_unavailable_and_the_server_recovers(served, cluster):
-    with served(cluster.create(), stall_seconds=0.1) as client:
+    with served(cluster.create(), stall_seconds=0.5) as client:
         bn = client.session("net", channels=1)
         cluster.stop("fast")
         try:
@@ -195,4 +197,26 @@ def test_an_outage_fails_calls_as_unavailable_and_the_server_recovers(served, cl
             assert client.forward(X).mean == [10]
         finally:
             cluster.start()
-        assert bn.observe(X).version == 1
+        assert eventually(lambda: bn.observe(X, request_id="first")).version == 1
+
+
+def test_pgbouncer_in_transaction_mode_works_and_keeps_none_of_our_settings(served, cluster):
+    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+    direct = cluster.create()
+    query(direct, f"ALTER DATABASE {direct.rpartition('/')[2]} SET synchronous_commit = off")
+    with pgbouncer(program or pytest.skip("needs the program pgbouncer"), cluster) as port:
+        url = direct.replace(f":{cluster.port}/", f":{port}/")
+        with served(url) as first, served(url) as second, ThreadPoolExecutor(2) as threads:
+
+            def work(client):
+                bn = client.session("net", channels=1)
+                return [(bn.observe(X).version, client.models())[0] for _ in range(40)]
+
+            one, other = threads.map(work, [first, second])
+        assert sorted(one + other) == list(range(1, 81))
+
+        with contextlib.closing(open_database(url)) as database:
+            database.begin(["net"])
+            assert database.execute("SHOW synchronous_commit") == [("on",)]
+            database.commit()
+        assert {query(url, "SHOW enable_seqscan")[0] for _ in range(8)} == {("on",)}

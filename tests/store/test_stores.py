@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import bnserve
 from bnserve_server.config import Config
 from bnserve_server.store import open_database
+from bnserve_server.store.receipt_table import Receipt
 from bnserve_server.store.transaction import Arrival, Transaction
 
 X = np.float32([[9, 0], [11, 4]])
@@ -147,23 +149,42 @@ def test_a_rollback_leaves_nothing(store):
     with opened(store) as database:
         database.begin(["net"])
         transaction = transaction_on(database)
-        transaction.add_receipt(b"key", b"digest", b"answer")
+        transaction.receipts.put(b"key", Receipt(b"digest", b"answer"), transaction.expires)
         transaction.flush()
         database.rollback()
-        assert transaction_on(database).receipt(b"key") is None
+        assert transaction_on(database).receipts.get(b"key") is None
 
 
 def test_a_sweep_deletes_only_what_has_expired(store):
     with opened(store) as database:
         for key, seconds in ((b"old\0", -1), (b"new\0", 600)):
             transaction = transaction_on(database, retention_seconds=seconds)
-            transaction.add_receipt(key, b"digest", b"answer")
+            transaction.receipts.put(key, Receipt(b"digest", b"answer"), transaction.expires)
             transaction.arrive(key, Arrival(0, 0.0, "terms", b"digest"), b"shard")
             transaction.flush()
         transaction_on(database).sweep()
 
         assert database.execute("SELECT key FROM bnserve_receipts") == [(b"new\0",)]
         assert database.execute("SELECT round FROM bnserve_ranks") == [(b"new\0",)]
+
+
+def test_white_space_around_its_name_opens_the_same_store_and_a_new_one_is_logged(store, caplog):
+    caplog.set_level("INFO", "bnserve_server")
+    with opened(store) as database:
+        database.execute("UPDATE bnserve_store SET sessions = 7")
+    for name in (store + "\r", store + "\r\n", f" {store} ", store + "\xa0"):
+        with opened(name) as database:
+            assert database.execute("SELECT sessions FROM bnserve_store") == [(7,)]
+    assert caplog.messages == ["created a new store"]
+
+
+@pytest.mark.parametrize("name", ['"new"', "new  # a comment", "new\rBNSERVE_DEVICE=cpu", "old\r"])
+def test_a_name_that_is_in_doubt_starts_no_new_store(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old\r").touch()
+    with pytest.raises(bnserve.Error, match=re.escape(repr(name))):
+        open_database(name)
+    assert [file.name for file in tmp_path.iterdir()] == ["old\r"]
 
 
 def test_a_newer_format_is_refused(store):
@@ -186,5 +207,5 @@ def test_a_backup_moves_everything_from_sqlite_to_postgresql_and_back(served, cl
         with served(store) as client:
             client.recover(tmp_path / "backup")
             np.testing.assert_equal(contents(client), original)
-            client.backup(tmp_path / "backup")
+            client.backup(tmp_path / "backup", overwrite=True)
     assert len(original[0]) == 6

@@ -34,10 +34,7 @@ def load(
     """
     choices = conventions.chosen(convention=convention, **overrides)
     checkpoint = yield from offload(lambda: checkpoints.read(path, choices))
-    is_assumed = not checkpoint.is_recorded and "epsilon" not in choices
-    written = yield from set_layers(
-        self.client, _ref(self), checkpoint.layers, False, request_id, is_assumed
-    )
+    written = yield from set_layers(self.client, _ref(self), checkpoint.layers, False, request_id)
     epsilon = None if checkpoint.is_recorded else written[0].settings.epsilon
     return Loaded([layer.name for layer in checkpoint.layers], checkpoint.skipped, epsilon)
 
@@ -85,6 +82,15 @@ def delete(
     return (yield call).reply.delete_model.layers
 
 
+def delete_layer(self: ModelHandle, layer: str) -> Plan[None]:
+    """Delete one layer without opening its session, which may be damaged."""
+    call = Call()
+    request = call.message.delete_session
+    request.session.model, request.session.layer = self.name, text("layer", layer)
+    mark_write(call, request, None)
+    yield call
+
+
 def layers(self: ModelHandle, *, snapshot: str | None = None) -> Plan[list[SessionSummary]]:
     """The model's layers, by name."""
     return _sessions(_ref(self, snapshot))
@@ -118,7 +124,6 @@ def set_layers(
     new: Iterable[Layer],
     replace: bool,
     request_id: str | None,
-    epsilon_assumed: bool = False,
 ) -> Plan[list[pb.Session]]:
     call = Call()
     request = call.message.set_model
@@ -127,7 +132,7 @@ def set_layers(
     mark_write(call, request, request_id)
     for layer in new:
         message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
-        message.epsilon_assumed = epsilon_assumed
+        message.epsilon_assumed = layer.epsilon_assumed
         values.put_choices(message.settings, layer.choices)
         values.put_fields(call, message.state, layer.fields)
     return _noted(client, (yield call).reply.set_model.sessions)

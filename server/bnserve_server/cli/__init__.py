@@ -1,5 +1,8 @@
 """The `bnserve` command. Its modules import the client and the server only when a command runs."""
 
+import io
+import sys
+
 import typer
 
 from bnserve_server.cli import backups, forward, listing, models, serve
@@ -11,7 +14,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": str.strip,
+    },
 )
 app.command()(serve.serve)
 for command in (
@@ -30,4 +37,6 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any script.
     app(prog_name="bnserve")

@@ -13,10 +13,15 @@ if TYPE_CHECKING:
 Backup = Annotated[Path, Argument(help="The backup file.")]
 
 
-def backup(client: "Client", file: Backup, as_json: output.Json = False) -> None:
+def backup(
+    client: "Client",
+    file: Backup,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that exists.")] = False,
+    as_json: output.Json = False,
+) -> None:
     """Write every model and snapshot to one file."""
     with output.progress("Backing up") as progress:
-        contents = client.backup(file, progress=progress)
+        contents = client.backup(file, overwrite=overwrite, progress=progress)
     output.report(as_json, contents, f"Backed up {_tally(contents)} to {file}.")
 
 

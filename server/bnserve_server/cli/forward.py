@@ -1,6 +1,9 @@
 """`bnserve forward`."""
 
+import math
+import mmap
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -37,7 +40,7 @@ def forward(
 
     batch = _read(x)
     # Opened first, so that a path that cannot be written stops the call before it updates.
-    with replacing(y) as file, output.progress("Normalizing"):
+    with replacing(y) as partial, partial.open("wb") as file, output.progress("Normalizing"):
         session = _session(client, model, layer, convention, batch if training else None)
         result = session.forward(batch, training=training, keep=False)
         np.save(file, result.y)
@@ -55,9 +58,20 @@ def _read(path: Path) -> "Array":
     from bnserve import InvalidArgument
     from bnserve_kernels.arrays import as_array
 
+    npy = np.lib.format
     try:
-        return as_array("x", np.lib.format.open_memmap(path, mode="r"))
-    except (OSError, ValueError, EOFError) as error:
+        # A mapping ends with the file, so no size that the header claims is ever allocated.
+        with path.open("rb") as file:
+            data: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        is_first = npy.read_magic(data) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(data)
+        claimed, held = math.prod(shape) * dtype.itemsize, len(data) - data.tell()
+        if not 0 <= claimed <= held:
+            raise ValueError(f"its shape {shape} takes {claimed} bytes, and it holds {held}")
+        flat = np.frombuffer(data, dtype, math.prod(shape), data.tell())
+        return as_array("x", flat.reshape(shape, order="F" if is_fortran else "C"))
+    except (OSError, ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
         raise InvalidArgument(f"cannot read {path} as a .npy file of numbers: {error}") from None
 
 

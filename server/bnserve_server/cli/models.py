@@ -85,7 +85,10 @@ def rm(
     if layer is None:
         count = client.model(model).delete(snapshot=snapshot)
     else:
-        client.session(model, layer).delete()
+        from bnserve.calls.models import delete_layer
+        from bnserve.drivers.threads import run
+
+        run(client.connection, delete_layer(client.model(model), layer))
         count = 1
     text = f"Deleted {counted(count, 'layer')}."
     if layer is None and (left := client.model(model).snapshots()):

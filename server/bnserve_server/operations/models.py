@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import TypeVar
 
 from bnserve_kernels import checks, running
@@ -22,6 +23,8 @@ from bnserve_server.store.transaction import LIVE, Transaction
 Place = tuple[str, str]
 """(model, snapshot)."""
 Layers = dict[str, Record]
+Stored = Mapping[str, Record | None]
+"""Layers as the store has them. A damaged one is None, and may only be replaced or deleted."""
 Written = TypeVar("Written", pb.SetModelResponse, pb.CopyModelResponse)
 
 
@@ -34,12 +37,24 @@ async def get_model(
     core: Core, call: Exchange, request: pb.GetModelRequest, response: pb.GetModelResponse
 ) -> None:
     place = place_of(core, request.model)
-    layers = await core.store.read(lambda transaction: _existing(transaction, place))
+    if after := request.page_token:
+        limits.name(core.config, "page_token", after)
+
+    def read(transaction: Transaction) -> tuple[Stored, str]:
+        if not request.partial:
+            return _sound(transaction, place), ""
+        last = transaction.page_end(*place, after, core.room)
+        return _existing(transaction, place, after, last), last
+
+    layers, response.next_page_token = await core.store.read(read)
     nbytes = sum(map(rows.size_of, layers.values()))
     await call.admit(nbytes)
     await call.admit_reply(nbytes)
-    for session in layers.values():
-        values.put_record(call.writer, response.sessions.add(), session)
+    for layer, session in layers.items():
+        if session:
+            values.put_record(call.writer, response.sessions.add(), session)
+        else:
+            response.damaged.append(layer)
 
 
 async def set_model(
@@ -77,7 +92,7 @@ async def copy_model(
     source, target = place_of(core, request.source), place_of(core, request.target)
 
     def copy(transaction: Transaction) -> pb.CopyModelResponse:
-        originals, before = _existing(transaction, source), transaction.layers(*target)
+        originals, before = _sound(transaction, source), transaction.layers(*target)
         if before and not request.overwrite:
             raise Conflict(f"{_words(target)} already exists", "MODEL_EXISTS")
         after = {}
@@ -137,14 +152,24 @@ def _assigned(
     return new
 
 
-def _existing(transaction: Transaction, place: Place) -> Layers:
-    if layers := transaction.layers(*place):
+def _existing(transaction: Transaction, place: Place, after: str = "", last: str = "") -> Stored:
+    if (layers := transaction.layers(*place, after, last)) or after:
         return layers
     raise NotFound(f"{_words(place)} does not exist", "NO_SNAPSHOT" if place[1] else "NO_MODEL")
 
 
-def _replace(transaction: Transaction, place: Place, before: Layers, after: Layers) -> None:
-    changed = (layer for layer in before | after if before.get(layer) is not after.get(layer))
+def _sound(transaction: Transaction, place: Place) -> Layers:
+    layers = {}
+    for layer, session in _existing(transaction, place).items():
+        if session is None:
+            raise rows.damaged(place[0], layer)
+        layers[layer] = session
+    return layers
+
+
+def _replace(transaction: Transaction, place: Place, before: Stored, after: Stored) -> None:
+    changed = [layer for layer in before if layer not in after]
+    changed += (layer for layer in after if before.get(layer) is not after[layer])
     snapshots = (place[1] != LIVE) * (bool(after) - bool(before))
     transaction.put({(*place, layer): after.get(layer) for layer in changed}, snapshots)
 

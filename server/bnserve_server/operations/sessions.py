@@ -1,5 +1,6 @@
 """The calls on one session: create, get, update and delete."""
 
+import contextlib
 import math
 
 from bnserve_kernels import conventions
@@ -80,7 +81,8 @@ async def delete_session(
     model, layer = name = core.sessions.name(request.session)
 
     def delete(transaction: Transaction) -> pb.DeleteSessionResponse:
-        current(transaction, model, layer, request.session.id)
+        with contextlib.suppress(rows.Damaged):
+            current(transaction, model, layer, request.session.id)
         transaction.put({(model, LIVE, layer): None})
         return pb.DeleteSessionResponse()
 

@@ -1,7 +1,9 @@
 """Group commit: all that arrives during one transaction goes into the next, in order."""
 
 import asyncio
+import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -9,153 +11,240 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from bnserve_kernels.errors import Error, Unavailable
-from bnserve_protos.wire.values import Record
 from bnserve_server.config import Config
 from bnserve_server.logs import log
 from bnserve_server.metrics import Metrics
+from bnserve_server.store.cache import Cache
 from bnserve_server.store.database import Database, Interrupted
-from bnserve_server.store.transaction import Cached, Key, Transaction, uncached
+from bnserve_server.store.transaction import Key, Transaction, uncached
 
 T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 
 
 class _Job(NamedTuple):
     run: Callable[[Transaction], Any]
-    models: Collection[str]
-    receipt: bytes | None
+    locks: Collection[str]
+    receipt_key: bytes | None
+    queued_at: float
     future: asyncio.Future[Any]
 
 
 @dataclass
 class _Lane:
-    """Reads go apart from writes, so that a full disk or a locked model does not fail them."""
+    """A queue of reads or of writes. A full disk or a locked model thus fails no read."""
 
     database: Database
     thread: ThreadPoolExecutor
     is_writing: bool
-    jobs: list[_Job] = field(default_factory=list)
+    jobs: dict[asyncio.Future[Any], _Job] = field(default_factory=dict)
+    """Those not yet answered, oldest first. Some may be in a transaction."""
     worker: asyncio.Task[None] | None = None
+    timer: asyncio.TimerHandle | None = None
+    outage: str = ""
+    """Why the database is out of reach, while it is."""
+    has_expired: bool = False
+    """Whether a job has run out of time since the database last answered."""
+    last_failure: str = ""
 
 
 class Committer:
-    """Runs jobs on a database's own thread. Nothing is published or answered before COMMIT."""
+    """Runs jobs on a database's own thread. Nothing is published or answered before COMMIT.
+
+    A job that has no answer `stall_seconds` after it was queued fails as `Unavailable`.
+    """
 
     def __init__(
-        self, database: Database, config: Config, metrics: Metrics, reader: Database | None = None
+        self,
+        database: Database,
+        cache: Cache,
+        config: Config,
+        metrics: Metrics,
+        reader: Database | None = None,
     ) -> None:
         """`reader` is a second connection to a shared database."""
         self.database = database
-        self.publish: Callable[[dict[Key, Record | None], float], None] = lambda *_: None
-        """Told of every session that a transaction saw, and of when that began."""
-        self.cached: Cached = uncached
-        """Asked by writes alone, each of which starts after the last has been published."""
-        self._overtaken: set[Key] = set()
-        """Sessions that writes have published since the present read began."""
+        self._cache = cache
         self._config = config
         self._metrics = metrics
+        self._overtaken: set[Key] = set()
+        """Sessions that writes have published since the present read began."""
+        self._is_closing = False
         thread = ThreadPoolExecutor(1, "bnserve-store")
         self._writes = _Lane(database, thread, is_writing=True)
         thread = ThreadPoolExecutor(1, "bnserve-store-reads") if reader else thread
         self._reads = _Lane(reader or database, thread, is_writing=False)
+        for lane in (self._reads, self._writes):
+            # A job then has the other half of its time to find a new primary.
+            lane.database.limit_statements(config.stall_seconds / 2)
+        metrics.store_up[()] = 1
+
+    @property
+    def read_delay(self) -> float:
+        """How long the oldest read has waited. Infinite from one's timeout to the next answer."""
+        if self._reads.has_expired:
+            return math.inf
+        oldest = next(iter(self._reads.jobs.values()), None)
+        return time.monotonic() - oldest.queued_at if oldest else 0.0
 
     def read(self, run: Callable[[Transaction], T]) -> asyncio.Future[T]:
         return self._submit(self._reads, run, (), None)
 
     def write(
-        self, run: Callable[[Transaction], T], models: Collection[str], receipt: bytes | None = None
+        self,
+        run: Callable[[Transaction], T],
+        locks: Collection[str],
+        receipt_key: bytes | None = None,
     ) -> asyncio.Future[T]:
-        """Queue a write to `models`. It may run twice, so it must look for its `receipt` first."""
-        return self._submit(self._writes, run, models, receipt)
+        """Queue a write under `locks`. It may run twice, so it must look for its receipt first."""
+        return self._submit(self._writes, run, locks, receipt_key)
+
+    def unreachable(self) -> Unavailable:
+        """Return the error for a call that the database has kept waiting too long."""
+        cause = self._reads.outage or self._writes.outage
+        return Interrupted(
+            f"the store cannot be reached within {self._config.stall_seconds:g} s "
+            f"(--stall-seconds): {cause}"
+        )
 
     async def close(self) -> None:
+        self._is_closing = True
         lanes = self._reads, self._writes
         await asyncio.gather(*(lane.worker for lane in lanes if lane.worker))
         for lane in lanes:
+            if lane.timer:
+                lane.timer.cancel()
             lane.thread.shutdown()
 
     def _submit(
         self,
         lane: _Lane,
         run: Callable[[Transaction], T],
-        models: Collection[str],
-        receipt: bytes | None,
+        locks: Collection[str],
+        receipt_key: bytes | None,
     ) -> asyncio.Future[T]:
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        lane.jobs.append(_Job(run, models, receipt, future))
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+        lane.jobs[future] = _Job(run, locks, receipt_key, time.monotonic(), future)
         lane.worker = lane.worker or asyncio.create_task(self._work(lane))
+        lane.timer = lane.timer or loop.call_later(self._config.stall_seconds, self._expire, lane)
         return future
 
+    def _expire(self, lane: _Lane) -> None:
+        """Fail the jobs whose time is up, and set the lane's one timer for the next."""
+        lane.timer, due = None, time.monotonic() - self._config.stall_seconds
+        if late := list(itertools.takewhile(lambda job: job.queued_at <= due, lane.jobs.values())):
+            self._note_outage(lane, lane.outage or "it does not answer")
+            lane.has_expired = True
+            self._fail(lane, late, self.unreachable())
+        if oldest := next(iter(lane.jobs.values()), None):
+            left = oldest.queued_at - due
+            lane.timer = asyncio.get_running_loop().call_later(left, self._expire, lane)
+
     async def _work(self, lane: _Lane) -> None:
-        while lane.jobs:
-            jobs, lane.jobs = lane.jobs, []
-            for job, outcome in zip(jobs, await self._outcomes(lane, jobs), strict=True):
-                _resolve(job.future, outcome)
+        """Run transactions until no job is left. Retrying here keeps writes in their order."""
+        pause, most = _FIRST_PAUSE, None
+        while group := list(itertools.islice(lane.jobs.values(), most)):
+            most = None
+            try:
+                await self._run(lane, group)
+                pause = _FIRST_PAUSE
+            except Interrupted as error:
+                self._note_outage(lane, str(error))
+                if self._is_closing:
+                    self._fail(lane, list(lane.jobs.values()), self.unreachable())
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            except Unavailable as error:
+                self._note_outage(lane, "")
+                self._fail(lane, group, error)
+            except Exception as error:
+                # One job may have left the transaction half changed. Halving the group finds it.
+                if len(group) == 1:
+                    self._fail(lane, group, error)
+                else:
+                    most = len(group) // 2
         lane.worker = None
 
-    async def _outcomes(self, lane: _Lane, jobs: list[_Job]) -> list[Any]:
+    async def _run(self, lane: _Lane, group: list[_Job]) -> None:
         loop, began = asyncio.get_running_loop(), time.monotonic()
         if not lane.is_writing:
             self._overtaken.clear()
-        try:
-            transaction, outcomes = await loop.run_in_executor(
-                lane.thread, self._persist, lane, jobs
-            )
-        except Exception as error:
-            self._metrics.store_errors[()] += 1
-            expected = isinstance(error, Unavailable)
-            log(logging.ERROR, "transaction failed", None if expected else error, cause=error)
-            failure = (
-                error if isinstance(error, Error) else Error("the store met an internal error")
-            )
-            return [failure.copy() for _ in jobs]
+        transaction, outcomes = await loop.run_in_executor(lane.thread, self._transact, lane, group)
+        self._note_outage(lane, "")
+        lane.last_failure = ""
+        self._metrics.lost_commits[()] = self.database.lost_commits
         seen = transaction.sessions
         if not lane.is_writing:
             seen = {key: session for key, session in seen.items() if key not in self._overtaken}
         elif self._reads.worker:
             self._overtaken.update(seen)
-        self.publish(seen, began)
+        self._cache.publish(seen, began)
         for callback in transaction.on_commit:
-            callback()
-        return outcomes
-
-    def _persist(self, lane: _Lane, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
-        """Trying again here, and not in the client, keeps writes in their order."""
-        deadline, pause = time.monotonic() + self._config.stall_seconds, 0.005
-        while True:
             try:
-                return self._transact(lane, jobs)
-            except BaseException as error:
-                lane.database.rollback()
-                if not isinstance(error, Interrupted) or time.monotonic() + pause > deadline:
-                    raise
-            time.sleep(pause)
-            pause = min(2 * pause, 0.5)
+                callback()
+            except Exception as error:  # The writes are stored, and must be answered as such.
+                log(logging.ERROR, "a step after a commit failed", error)
+        for job, outcome in zip(group, outcomes, strict=True):
+            _answer(lane, job, outcome)
 
-    def _transact(self, lane: _Lane, jobs: list[_Job]) -> tuple[Transaction, list[Any]]:
-        if lane.is_writing:
-            lane.database.begin({model for job in jobs for model in job.models})
-        cached = self.cached if lane.is_writing else uncached
-        transaction = Transaction(lane.database, self._config, cached)
-        transaction.read_receipts([job.receipt for job in jobs if job.receipt])
-        outcomes = [_attempt(job, transaction) for job in jobs]
-        if lane.is_writing:
-            transaction.flush()
-            lane.database.execute("COMMIT")
+    def _transact(self, lane: _Lane, group: list[_Job]) -> tuple[Transaction, list[Any]]:
+        """Run a group of jobs, on the lane's thread."""
+        database = lane.database
+        # A write starts after the last was published, so a sole server's cache is exact for it.
+        cached = self._cache.session if lane.is_writing and not database.shared else uncached
+        try:
+            if lane.is_writing:
+                database.begin({lock for job in group for lock in job.locks})
+            transaction = Transaction(database, self._config, cached)
+            transaction.receipts.prefetch([job.receipt_key for job in group if job.receipt_key])
+            outcomes = [_attempt(job, transaction) for job in group]
+            if lane.is_writing:
+                transaction.flush()
+                database.commit()
+        except BaseException:
+            database.rollback()
+            raise
         return transaction, outcomes
 
+    def _fail(self, lane: _Lane, jobs: list[_Job], error: Exception) -> None:
+        self._metrics.store_errors[()] += 1
+        if not isinstance(error, Unavailable):
+            log(logging.ERROR, "transaction failed", error, cause=error)
+            error = Error("the store met an internal error")
+        elif str(error) != lane.last_failure:
+            lane.last_failure = str(error)
+            log(logging.ERROR, "transaction failed", cause=error)
+        for job in jobs:
+            _answer(lane, job, error.copy())
 
-def _resolve(future: asyncio.Future[Any], outcome: Any) -> None:
-    if future.cancelled():
+    def _note_outage(self, lane: _Lane, cause: str) -> None:
+        """Record why the lane cannot reach its database or, with no `cause`, that it can."""
+        lane.outage = cause
+        lane.has_expired &= bool(cause)
+        is_up = not (self._reads.outage or self._writes.outage)
+        if is_up != self._metrics.store_up[()]:
+            self._metrics.store_up[()] = int(is_up)
+            if is_up:
+                log(logging.INFO, "store up", store=self.database.location)
+            else:
+                log(logging.WARNING, "store down", store=self.database.location, cause=cause)
+
+
+def _answer(lane: _Lane, job: _Job, outcome: Any) -> None:
+    lane.jobs.pop(job.future, None)
+    if job.future.done():
         return
     if isinstance(outcome, Exception):
-        future.set_exception(outcome)
-        future.exception()  # A call cancelled before it awaits this is no error.
+        job.future.set_exception(outcome)
+        job.future.exception()  # A call cancelled before it awaits this is no error.
     else:
-        future.set_result(outcome)
+        job.future.set_result(outcome)
 
 
 def _attempt(job: _Job, transaction: Transaction) -> Any:
-    """A job's result, or its own error. An error of the database's fails the whole group."""
+    """Return a job's result, or its own error. An error of the database's fails the whole group."""
     try:
         return job.run(transaction)
     except Error as error:

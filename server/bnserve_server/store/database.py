@@ -29,12 +29,20 @@ class Database(Protocol):
     blob: str
     text: str
     """The SQL types of bytes, and of text that sorts by its bytes."""
+    lost_commits: int
+    """How many of this connection's commits the database has confirmed, and later lacked."""
+
+    def limit_statements(self, seconds: float) -> None:
+        """Interrupt any statement or commit that takes longer, if the database allows that."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         """Run one statement, with `?` for each parameter."""
 
-    def begin(self, models: Collection[str]) -> None:
-        """Start a transaction that is the only writer of `models` until it ends."""
+    def begin(self, locks: Collection[str]) -> None:
+        """Start a transaction that alone holds `locks`, such as models' names, until it ends."""
+
+    def commit(self) -> None:
+        """End the transaction, and wait until all that it wrote or read is durable."""
 
     def rollback(self) -> None:
         """End any open transaction. Never raises."""

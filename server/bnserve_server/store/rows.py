@@ -1,9 +1,11 @@
 """A session as the columns of its row."""
 
+import contextlib
 import math
 import zlib
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from bnserve_kernels.arrays import Shape, Vector
 from bnserve_kernels.errors import Unavailable
@@ -12,6 +14,19 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
 from bnserve_protos.wire.values import Record
+
+
+class Damaged(Unavailable):
+    """A row is not as it was written."""
+
+    reason = "STORE_DAMAGED"
+
+
+def damaged(model: str, layer: str) -> Damaged:
+    return Damaged(
+        f"the stored session {model!r}/{layer!r} is damaged: restore, load or recover its model, "
+        "or delete it"
+    )
 
 
 def encode(record: Record) -> tuple[bytes, int, bytes]:
@@ -23,14 +38,21 @@ def encode(record: Record) -> tuple[bytes, int, bytes]:
     return summary, zlib.crc32(vectors, zlib.crc32(summary)), vectors
 
 
-def decode(model: str, layer: str, summary: bytes, checksum: int, vectors: bytes) -> Record:
+def decode(summary: bytes, checksum: int, vectors: bytes) -> Record | None:
+    """Return the session in a row, or None if the row is damaged."""
     if zlib.crc32(vectors, zlib.crc32(summary)) != checksum:
-        message = f"the stored session {model!r}/{layer!r} is damaged: "
-        message += "start on a new store and run `bnserve recover`"
-        raise Unavailable(message, "STORE_DAMAGED")
+        return None
     session = pb.Session.FromString(summary)
     fields = dict(zip(VECTORS, split(vectors, tuple(session.settings.channels.sizes)), strict=True))
     return values.take_record(NO_ATTACHMENTS, session, fields)
+
+
+def decode_summary(model: str, layer: str, summary: bytes) -> pb.Session:
+    """Return a session for a listing, which does not read the vectors that the checksum needs."""
+    with contextlib.suppress(DecodeError):
+        if (session := pb.Session.FromString(summary)).layer == layer:
+            return session
+    raise damaged(model, layer)
 
 
 def join(*vectors: Vector) -> bytes:
@@ -44,4 +66,9 @@ def split(data: bytes, channels: Shape) -> list[Vector]:
 
 def size_of(record: Record | None) -> int:
     """The bytes that a session counts for: four vectors, a count for each channel, and the rest."""
-    return 0 if record is None else 40 * math.prod(record.settings.channels) + 1024
+    return 0 if record is None else size_of_row(32 * math.prod(record.settings.channels))
+
+
+def size_of_row(vector_bytes: int) -> int:
+    """Return `size_of` a row's session, from the length of its vectors."""
+    return vector_bytes + vector_bytes // 4 + 1024

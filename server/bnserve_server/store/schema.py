@@ -1,6 +1,9 @@
 """The tables, and the migrations that bring an older store up to them."""
 
+import logging
+
 from bnserve_kernels.errors import FailedPrecondition
+from bnserve_server.logs import log
 from bnserve_server.store.database import Database
 
 # Entry n takes a store from format version n to n + 1. A released entry never changes.
@@ -43,6 +46,9 @@ MIGRATIONS = [
         "UPDATE bnserve_receipts SET details = substr(digest, 1, 0), digest = substr(digest, 1, 0)",
         "UPDATE bnserve_ranks SET digest = substr(digest, 1, 0), deadline = 0",
         "DROP TABLE bnserve_affines",
+        # How many commits each server process has made. Only PostgreSQL's servers use it.
+        """CREATE TABLE bnserve_replicas (
+            id {blob} PRIMARY KEY, commits BIGINT NOT NULL, seen TIMESTAMPTZ NOT NULL)""",
     ],
 ]
 
@@ -66,3 +72,7 @@ def migrate(database: Database, version: int) -> None:
         for statement in statements:
             database.execute(statement.format(blob=database.blob, text=database.text))
         database.execute("UPDATE bnserve_store SET version = ?", [number])
+    if not version:
+        log(logging.INFO, "created a new store", store=database.location)
+    elif version < len(MIGRATIONS):
+        log(logging.INFO, "migrated the store", store=database.location, format=len(MIGRATIONS))

@@ -1,6 +1,7 @@
 """SQLite as the store: one file, owned by one connection."""
 
 import contextlib
+import re
 import sqlite3
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ _PRAGMAS = (
     "fullfsync = ON",  # On macOS a plain fsync stops at the drive's cache.
     f"journal_size_limit = {64 << 20}",
 )
+_LEFTOVERS = re.compile(r"""^["']|\s#\s|[\r\n]""")
+"""Quotes, a comment or more lines, which some readers of a file of variables leave in a value."""
 
 
 class SQLite:
@@ -23,22 +26,33 @@ class SQLite:
     shared = False
     blob = "BLOB"
     text = "TEXT"
+    lost_commits = 0
 
     def __init__(self, location: str) -> None:
         if "://" in location:
             scheme = location.partition("://")[0]
             raise invalid("store", "a file or a postgresql:// URL", f"a {scheme}:// URL")
-        path = Path(location).expanduser().absolute()
+        path = Path(location.strip()).expanduser().absolute()
         self.location = str(path)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if location != location.strip() and Path(location).expanduser().is_file():
+                raise FailedPrecondition(
+                    f"the name of the store {location!r} starts or ends with white space: "
+                    "rename the file, and its -wal file if it has one"
+                )
             if path.exists():
                 self._inspect(path)
+            elif _LEFTOVERS.search(location.strip()):
+                raise invalid("store", "a name without quotes, comment or newline", repr(location))
             else:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(0o600)
             self._own(path)
         except (OSError, sqlite3.Error, Unavailable) as error:
             raise self._refusal(error.__cause__ or error) from None
+
+    def limit_statements(self, seconds: float) -> None:
+        """Nothing can interrupt a wait for the disk."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         try:
@@ -46,8 +60,11 @@ class SQLite:
         except sqlite3.Error as error:
             raise failed(error) from error
 
-    def begin(self, models: Collection[str]) -> None:
+    def begin(self, locks: Collection[str]) -> None:
         self.execute("BEGIN IMMEDIATE")
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
 
     def rollback(self) -> None:
         with contextlib.suppress(sqlite3.Error):

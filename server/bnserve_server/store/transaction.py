@@ -1,9 +1,11 @@
-"""All the SQL, written once. A transaction serves a whole group of calls.
+"""The SQL of sessions and ranks, written once. A transaction serves a whole group of calls.
 
 Changes are gathered in memory and written in a few statements at the end. A call that raises must
 have changed nothing, so each does all its checking before its one `put`.
 """
 
+import bisect
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -52,6 +54,8 @@ class Transaction:
         self.on_commit: list[Callable[[], None]] = []
         """Run on the event loop, once the transaction is durable."""
         self._changed: set[Key] = set()
+        self._damaged: dict[Key, int] = {}
+        """The size of each damaged row that was read, for `put` to count if it replaces one."""
         self.receipts = ReceiptTable(database, self.now)
 
     def session(self, model: str, layer: str) -> Record | None:
@@ -64,19 +68,35 @@ class Transaction:
                 "WHERE model = ? AND snapshot = ? AND layer = ?",
                 key,
             )
-            self.sessions[key] = rows.decode(model, layer, *found[0]) if found else None
+            if not found:
+                self.sessions[key] = None
+            elif not self._take(key, *found[0]):
+                raise rows.damaged(model, layer)
         return self.sessions[key]
 
-    def layers(self, model: str, snapshot: str) -> dict[str, Record]:
+    def layers(
+        self, model: str, snapshot: str, after: str = "", last: str = ""
+    ) -> dict[str, Record | None]:
+        """Return a model's layers, or those from `after` to `last`. A damaged one is None."""
         self.flush()
+        limit, parameters = ("AND layer <= ?", [last]) if last else ("", [])
         found = self._execute(
             "SELECT layer, summary, checksum, vectors FROM bnserve_sessions "
-            "WHERE model = ? AND snapshot = ? ORDER BY layer",
-            [model, snapshot],
+            f"WHERE model = ? AND snapshot = ? AND layer > ? {limit} ORDER BY layer",
+            [model, snapshot, after, *parameters],
         )
-        layers = {layer: rows.decode(model, layer, *columns) for layer, *columns in found}
-        self.sessions |= {(model, snapshot, layer): record for layer, record in layers.items()}
-        return layers
+        return {layer: self._take((model, snapshot, layer), *columns) for layer, *columns in found}
+
+    def page_end(self, model: str, snapshot: str, after: str, nbytes: int) -> str:
+        """Name the last layer past `after` that fits in `nbytes`, or none if all of them do."""
+        found = self._execute(
+            "SELECT layer, length(vectors) FROM bnserve_sessions "
+            "WHERE model = ? AND snapshot = ? AND layer > ? ORDER BY layer",
+            [model, snapshot, after],
+        )
+        totals = list(itertools.accumulate(rows.size_of_row(length) for _, length in found))
+        fitting = max(bisect.bisect(totals, nbytes), 1)
+        return found[fitting - 1][0] if fitting < len(found) else ""
 
     def put(self, changes: Mapping[Key, Record | None], snapshots: int = 0) -> None:
         """Write or delete sessions that have been read, and count `snapshots` more of those."""
@@ -84,8 +104,9 @@ class Transaction:
         for key, new in changes.items():
             old = self.sessions.get(key)
             if old is None or new is None or old.id != new.id:
-                sessions += (key[1] == LIVE) * ((new is not None) - (old is not None))
-                nbytes += rows.size_of(new) - rows.size_of(old)
+                freed = rows.size_of(old) or self._damaged.get(key, 0)
+                sessions += (key[1] == LIVE) * ((new is not None) - bool(freed))
+                nbytes += rows.size_of(new) - freed
         if sessions or snapshots or nbytes:
             self._grow(sessions, snapshots, nbytes)
         for key, new in changes.items():
@@ -94,6 +115,7 @@ class Transaction:
                 self.receipts.forget_series(old.id)
             self.sessions[key] = new
             self._changed.add(key)
+            self._damaged.pop(key, None)
 
     def successor(self, old: Record, state: State) -> Record:
         """Return the next version of a session, which has `state`."""
@@ -127,9 +149,6 @@ class Transaction:
     def totals(self) -> Row:
         """(sessions, snapshots, bytes)."""
         return self._execute("SELECT sessions, snapshots, bytes FROM bnserve_store")[0]
-
-    def read_receipts(self, keys: Sequence[bytes]) -> None:
-        self.receipts.prefetch(keys)
 
     def arrivals(self, round: bytes) -> list[Arrival]:
         found = self._execute(
@@ -185,6 +204,14 @@ class Transaction:
                 self._execute(sql, key)
         self._changed.clear()
         self.receipts.flush()
+
+    def _take(self, key: Key, summary: bytes, checksum: int, vectors: bytes) -> Record | None:
+        """Decode a row and note that it was read. Return None if it is damaged."""
+        if session := rows.decode(summary, checksum, vectors):
+            self.sessions[key] = session
+        else:
+            self._damaged[key] = rows.size_of_row(len(vectors))
+        return session
 
     def _grow(self, *growth: int) -> None:
         add = (
