@@ -22,8 +22,20 @@ from benchmarks import report
 from benchmarks.timing import geometric_mean
 
 SHAPES = [(1, 16, 8, 8), (8, 64, 8, 8), (4, 64, 56, 56), (32, 64, 56, 56), (128, 64, 57, 56)]
-TRANSPORTS = {"tcp": "Over TCP", "host": "On one host"}
-OURS = "bnserve"
+TRANSPORTS = {
+    "tcp": {"direct": "Over TCP", "stream": "Over TCP, through gRPC alone"},
+    "host": {"shared_memory": "On one host"},
+}
+"""For each way that the peers connect, our own channels that are timed beside them."""
+HEADER = (
+    "Call",
+    "Clients",
+    "Size",
+    "bnserve: median, p99, rate",
+    "Fastest peer",
+    "Its figures",
+    "Ratio",
+)
 
 
 @dataclass
@@ -63,7 +75,7 @@ class Contender:
 @contextlib.contextmanager
 def contenders(transport: str, triton_python: str | None) -> Iterator[dict[str, Contender]]:
     """Only ours, without an environment for Triton."""
-    commands = {OURS: (sys.executable, "ours", transport)}
+    commands = {ours: (sys.executable, "ours", ours) for ours in TRANSPORTS[transport]}
     if triton_python:
         commands["PyTorch RPC"] = (sys.executable, "torch_rpc", transport)
         commands["Triton"] = (triton_python, "triton", transport, "unary")
@@ -81,9 +93,11 @@ def contenders(transport: str, triton_python: str | None) -> Iterator[dict[str, 
         }
 
 
-def measure(transport: str, options: argparse.Namespace) -> dict[str, report.Points]:
-    """Print one transport's table, and return its ratios by kind of cell."""
-    rows, ratios = [], defaultdict(list)
+def measure(transport: str, options: argparse.Namespace) -> dict[str, dict[str, report.Points]]:
+    """Print a table for each of our channels, and return their ratios by title and kind of cell."""
+    titles = TRANSPORTS[transport]
+    rows = {title: [] for title in titles.values()}
+    ratios = {title: defaultdict(list) for title in titles.values()}
     cells = itertools.product(options.operations, options.clients, options.sizes)
     with contenders(transport, options.triton) as everyone:
         for operation, clients, size in cells:
@@ -97,29 +111,21 @@ def measure(transport: str, options: argparse.Namespace) -> dict[str, report.Poi
                     clients=clients,
                     seconds=options.seconds,
                 )
-            ours, nbytes = runs.pop(OURS), 4 * math.prod(shape)
-            rows.append([operation, clients, report.size(nbytes), ours, "", "", ""])
-            if runs:
-                peer = max(runs, key=lambda name: runs[name].speed(clients))
-                ratio = ours.speed(clients) / runs[peer].speed(clients)
-                rows[-1][4:] = peer, runs[peer], f"{ratio:.2f}×"
-                ratios[f"{operation}, {clients} client{'s' * (clients > 1)}"].append(
-                    (nbytes, ratio)
-                )
-    header = (
-        "Call",
-        "Clients",
-        "Size",
-        "bnserve: median, p99, rate",
-        "Fastest peer",
-        "Its figures",
-        "Ratio",
-    )
-    print(f"\n{TRANSPORTS[transport]}\n\n{report.table(header, rows)}", flush=True)
-    if every := [ratio for points in ratios.values() for _, ratio in points]:
-        print(
-            f"\nGeometric mean {geometric_mean(every):.2f}×, lowest {min(every):.2f}×", flush=True
-        )
+            nbytes, kind = (
+                4 * math.prod(shape),
+                f"{operation}, {clients} client{'s' * (clients > 1)}",
+            )
+            for title, ours in [(title, runs.pop(name)) for name, title in titles.items()]:
+                rows[title].append([operation, clients, report.size(nbytes), ours, "", "", ""])
+                if runs:
+                    peer = max(runs, key=lambda name: runs[name].speed(clients))
+                    ratio = ours.speed(clients) / runs[peer].speed(clients)
+                    rows[title][-1][4:] = peer, runs[peer], f"{ratio:.2f}×"
+                    ratios[title][kind].append((nbytes, ratio))
+    for title in rows:
+        print(f"\n{title}\n\n{report.table(HEADER, rows[title])}", flush=True)
+        if every := [ratio for points in ratios[title].values() for _, ratio in points]:
+            print(f"\nGeometric mean {geometric_mean(every):.2f}×, lowest {min(every):.2f}×")
     return ratios
 
 
@@ -138,9 +144,9 @@ def main() -> None:
     options = parser.parse_args()
     Path("build").mkdir(exist_ok=True)
     print(report.hardware("grpcio", "torch"))
-    panels = {
-        TRANSPORTS[transport]: measure(transport, options) for transport in options.transports
-    }
+    panels = {}
+    for transport in options.transports:
+        panels |= measure(transport, options)
     if options.chart:
         report.ratio_chart(options.chart, "The service: speed over the fastest peer", panels)
 

@@ -9,14 +9,14 @@ import numpy as np
 from benchmarks.remote import load
 from tests.servers import ServerProcess
 
+OPTIONS = {"stream": {"direct": False}, "direct": {"shared_memory": False}, "shared_memory": {}}
+
 
 def main(transport: str) -> None:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="build"))
         server = stack.enter_context(ServerProcess(folder))
-        clients = [
-            stack.enter_context(server.connect(shared_memory=transport == "host")) for _ in range(8)
-        ]
+        clients = [stack.enter_context(server.connect(**OPTIONS[transport])) for _ in range(8)]
 
         def make_step(number: int, x: np.ndarray, dy: np.ndarray | None) -> load.Step:
             channels = x.shape[1]
