@@ -37,6 +37,8 @@ _FIELDS = {name: field for field, names in _NAMES.items() for name in names}
 _KEY = re.compile(
     r"(?:(?:params|batch_stats)[./])?(?:(?P<layer>.*)[./])?(?P<name>\w+)(?::\d+)?", re.S
 )
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+"""What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to a path."""
 
 Keys = dict[str, dict[str, str]]
 """The key of each field of each layer."""
@@ -48,6 +50,10 @@ class Layer(NamedTuple):
     fields: Fields
     frozen: bool | None = None
     epsilon_assumed: bool = False
+    if_epoch: int | None = None
+    """Leaves an existing session as it is, unless this is its epoch."""
+    configure: bool = False
+    """Whether `choices` change an existing session's settings, rather than having to agree."""
 
 
 class Checkpoint(NamedTuple):
@@ -57,13 +63,18 @@ class Checkpoint(NamedTuple):
     """Whether the file holds its layers' settings."""
 
 
+def layer_name(path: str) -> str:
+    """Return the name of the layer at a module's path, less the names that wrappers add."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS) or "default"
+
+
 def find_layers(keys: Iterable[str]) -> Keys:
     """A layer is whatever has both a mean and a variance."""
     found: Keys = {}
     twice = []
     for key in sorted(keys):
         if (parts := _KEY.fullmatch(key)) and (field := _FIELDS.get(parts["name"].lower())):
-            layer = parts["layer"] or "default"
+            layer = layer_name(parts["layer"] or "")
             if (first := found.setdefault(layer, {}).setdefault(field, key)) != key:
                 twice.append((layer, f"{first!r} and {key!r} both give the {field} of {layer!r}"))
     layers = {

@@ -132,7 +132,9 @@ def set_layers(
     mark_write(call, request, request_id)
     for layer in new:
         message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
-        message.epsilon_assumed = layer.epsilon_assumed
+        message.epsilon_assumed, message.configure = layer.epsilon_assumed, layer.configure
+        if layer.if_epoch is not None:
+            message.if_epoch = layer.if_epoch
         values.put_choices(message.settings, layer.choices)
         values.put_fields(call, message.state, layer.fields)
     return _noted(client, (yield call).reply.set_model.sessions)
