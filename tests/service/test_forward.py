@@ -222,7 +222,7 @@ def test_bad_input_is_named_and_changes_nothing(any_client, model, call, message
     assert bn.state().version == 0
 
 
-@pytest.mark.parametrize("transport", ["stream", "shared_memory"])
+@pytest.mark.parametrize("transport", ["stream", "direct", "shared_memory"])
 def test_300_mib_goes_through_under_default_settings(server, model, transport):
     x = np.empty((300, 4, 1 << 16), np.float32)
     x[:] = np.arange(300, dtype=np.float32)[:, None, None]

@@ -19,6 +19,7 @@ from bnserve_server.config import Config
 from bnserve_server.drift import Drift
 from bnserve_server.metrics import Metrics
 from bnserve_server.series import Histogram
+from tests.conftest import TRANSPORTS
 from tests.servers import ServerProcess, wait_until
 from tests.unary import UnaryClient
 
@@ -108,13 +109,13 @@ def test_updates_are_counted_with_the_reason_for_each_skip(server, client, model
     assert began < server.metric("bnserve_last_update_timestamp_seconds", model=model) < time.time()
 
 
-@pytest.mark.parametrize("transport", ["stream", "shared_memory"])
+@pytest.mark.parametrize("transport", ["stream", "direct", "shared_memory"])
 def test_bytes_are_counted_by_transport(server, transport):
     def moved():
         return server.metric("bnserve_transferred_bytes_total", transport=transport)
 
     x, before = np.ones((1024, 1024), np.float32), moved()
-    with server.connect(shared_memory=transport == "shared_memory") as client:
+    with TRANSPORTS[transport](server.address) as client:
         client.moments(X)
         client.forward(x)
         wait_until(lambda: moved() - before == pytest.approx(2 * x.nbytes, rel=0.01))

@@ -107,8 +107,7 @@ def test_a_client_on_this_host_moves_to_shared_memory_by_itself(start_server):
     wait_until(lambda: server.metric("bnserve_memory_used_bytes") == 0)
 
 
-def test_a_client_that_cannot_open_the_shared_memory_stays_on_the_socket(start_server, program):
-    """In a process namespace of its own, the server's pid means something else to the client."""
+def test_shared_memory_reaches_a_server_in_another_process_namespace(start_server, program):
     server = start_server(
         device="cpu",
         prefix=[program("unshare"), "--user", "--map-root-user", "--pid", "--kill-child"],
@@ -116,4 +115,4 @@ def test_a_client_that_cannot_open_the_shared_memory_stays_on_the_socket(start_s
     with server.connect() as client:
         out = client.empty(X.shape)
         assert client.forward(X, out=out).y.std() == pytest.approx(1, abs=1e-4)
-    assert server.metric("bnserve_transferred_bytes_total", transport="shared_memory") == 0
+    assert server.metric("bnserve_transferred_bytes_total", transport="shared_memory") > X.nbytes
