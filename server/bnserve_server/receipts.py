@@ -33,7 +33,8 @@ from bnserve_server.store.transaction import Transaction
 
 T = TypeVar("T")
 
-DIGEST_BYTES = 8
+DIGEST_BYTES = 16
+"""Of a batch. A stored digest that is shorter stands for all that start with it."""
 _WRITER_BYTES = 16
 _FULL_RECHECK_SECONDS = 1.0
 
@@ -215,7 +216,7 @@ def retry_expired() -> Unavailable:
 
 
 def digest(*parts: bytes | Array) -> bytes:
-    hasher = hashlib.blake2b(digest_size=DIGEST_BYTES)
+    hasher = hashlib.blake2b(digest_size=DIGEST_BYTES // 2)
     for part in parts:
         hasher.update(part if isinstance(part, bytes) else part.data)
     return hasher.digest()
@@ -225,14 +226,14 @@ def digest_of(batch: Moments | GradientSums, terms: str) -> bytes:
     """Hash all of a batch but the last digits, which another replica may round differently."""
     count = b"%d" % batch.count if isinstance(batch.count, int) else batch.count
     if isinstance(batch, GradientSums):
-        return digest(terms.encode(), count, _top_half(batch.dscale), _top_half(batch.dbias))
-    # A mean matters down to a small part of the deviation, however far it is from zero.
+        first, second = _top_half(batch.dscale), _top_half(batch.dbias)
+        return digest(terms.encode(), count, first, second).ljust(DIGEST_BYTES)
+    # Far from zero, a mean matters down to a small part of the deviation.
     with np.errstate(all="ignore"):
         step = np.maximum(np.sqrt(batch.variance) * 2.0**-20, abs(batch.mean) * 2.0**-44)
-        exponent = np.frexp(step)[1]
-        mean = np.rint(np.ldexp(batch.mean, -exponent)) + 0.0
-    parts = mean.tobytes(), exponent.tobytes(), _top_half(batch.variance)
-    return digest(terms.encode(), count, *parts)
+        fine = np.rint(np.ldexp(batch.mean, -np.frexp(step)[1])) + 0.0
+    coarse = digest(terms.encode(), count, _top_half(batch.mean), _top_half(batch.variance))
+    return coarse + digest(fine.tobytes())
 
 
 def _top_half(vector: Vector) -> bytes:

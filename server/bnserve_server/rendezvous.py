@@ -160,8 +160,10 @@ class _Rank(Generic[Shard, T]):
         receipt = transaction.receipts.get(self.key)
         if receipt is None:
             return None
-        start = self.arrival.rank * receipts.DIGEST_BYTES
-        if receipt.digest and not receipt.digest[start:].startswith(self.arrival.digest):
+        stored = receipt.digest[self.arrival.rank * receipts.DIGEST_BYTES :][
+            : receipts.DIGEST_BYTES
+        ]
+        if not self.arrival.digest.startswith(stored) or (receipt.digest and not stored):
             raise Conflict(f"{self} differs from what that round finished with", "SYNC_MISMATCH")
         return self.recall(transaction, receipts.whole_answer(receipt))
 

@@ -64,11 +64,12 @@ class Updates:
             if not request.request_id:
                 raise invalid("request_id", "the name of the series, with sequence", None)
             series = Series.of(session, request.request_id, request.sequence)
+        merges_first = isinstance(request, pb.ForwardRequest) and not request.training
         write = self._receipts.identify(
             call,
             (session.model, session.layer),
             request.request_id,
-            lambda: receipts.digest_of(batch, f"{session.id} {batches} {'mean' in needed}"),
+            lambda: receipts.digest_of(batch, f"{session.id} {batches} {merges_first}"),
             series,
         )
 
@@ -76,7 +77,7 @@ class Updates:
             current = sessions.current(transaction, session.model, session.layer, session.id)
             if receipt := write.recall(transaction):
                 self.count_replay(transaction)
-                may_be_partial = series and receipt.details is None
+                may_be_partial = (series or not needed) and receipt.details is None
                 stored = receipt.answer if may_be_partial else receipts.whole_answer(receipt)
                 return _recalled(stored, current, batch)
             update, current = self.apply(transaction, current, batch, batches)

@@ -1,5 +1,6 @@
 """Forward, Backward and Observe with the kernels run here, and the server's answers and checks."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
@@ -261,7 +262,8 @@ def _count(
     warn_of(response.update, near.model, near.layer)
     if sync is not None:
         batch = values.take_moments(answer, response.moments, channels)
-    return _Counted(batch, record.state, response.update.version, response.update.updated)
+    state = dataclasses.replace(record.state, **values.take_fields(answer, response.state))
+    return _Counted(batch, state, response.update.version, response.update.updated)
 
 
 def _merging(near: LocalHandle, sync: Sync) -> Call:

@@ -454,6 +454,7 @@ class ObserveResponse(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     MOMENTS_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def update(self) -> _session_pb2.Update:
         """What the batch did."""
@@ -466,16 +467,21 @@ class ObserveResponse(_message.Message):
     def session(self) -> _session_pb2.Session:
         """If asked for, the whole session, at least as new as the update."""
 
+    @_builtins.property
+    def state(self) -> _session_pb2.State:
+        """If `session` is newer than the update, as after a replay: the vectors that the update left."""
+
     def __init__(
         self,
         *,
         update: _session_pb2.Update | None = ...,
         moments: _tensor_pb2.Moments | None = ...,
         session: _session_pb2.Session | None = ...,
+        state: _session_pb2.State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments", "session", b"session", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments", "session", b"session", "state", b"state", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments", "session", b"session", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moments", b"moments", "session", b"session", "state", b"state", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from bnserve_server import limits
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
 from bnserve_server.operations.models import place_of
+from bnserve_server.store import rows
 from bnserve_server.store.database import Row
 
 _PAGE_SIZE = 1000
@@ -19,7 +20,7 @@ async def list_sessions(
     place = place_of(core, request.model) if request.HasField("model") else None
     after, size = _page(request)
     found = await core.store.read(lambda transaction: transaction.summaries(place, after, size + 1))
-    response.sessions.extend(pb.Session.FromString(summary) for *_, summary in found[:size])
+    response.sessions.extend(rows.decode_summary(*row) for row in found[:size])
     response.next_page_token = _token(found, size)
 
 

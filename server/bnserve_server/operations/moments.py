@@ -4,6 +4,7 @@ import bnserve_kernels as kernels
 from bnserve_kernels import checks
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Moments
+from bnserve_kernels.running import VECTORS
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
@@ -49,11 +50,14 @@ async def observe(
         batch = await _measure(core, call, request, session)
         call.release()
     if request.return_session:
-        await call.admit_reply(rows.size_of(session))
+        await call.admit_reply(2 * rows.size_of(session))
     if synced:
         pending = core.updates.together(call, request, session, batch, updates=True)
     else:
-        pending = core.updates.alone(call, request, session, batch, batches=int(batches))
+        needed = VECTORS if request.return_session else ()
+        pending = core.updates.alone(
+            call, request, session, batch, batches=int(batches), needed=needed
+        )
 
     async def finish() -> None:
         outcome = await pending()
@@ -62,6 +66,8 @@ async def observe(
             values.put_moments(call.writer, response.moments, outcome.batch)
         if request.return_session:
             values.put_record(call.writer, response.session, outcome.session)
+            if outcome.update.version != outcome.session.state.version:
+                values.put_fields(call.writer, response.state, values.fields_of(outcome.state))
 
     return finish
 

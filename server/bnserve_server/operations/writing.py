@@ -1,6 +1,7 @@
 """What the writes to sessions and models have in common."""
 
 import copy
+import math
 import secrets
 from collections.abc import Callable, Collection
 
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 
 from bnserve_kernels import conventions, running
 from bnserve_kernels.conventions import Choices
-from bnserve_kernels.errors import Conflict, FailedPrecondition
+from bnserve_kernels.errors import Conflict, FailedPrecondition, ResourceExhausted
 from bnserve_kernels.running import Fields
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
@@ -17,6 +18,7 @@ from bnserve_server import limits, receipts
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
 from bnserve_server.sessions import Name
+from bnserve_server.store import rows
 from bnserve_server.store.transaction import Transaction
 
 Write = (
@@ -51,7 +53,7 @@ def once(
 
     def run(transaction: Transaction) -> bytes:
         if receipt := write.recall(transaction):
-            return receipts.whole_answer(receipt)
+            return receipt.answer or receipts.whole_answer(receipt)
         answer = act(transaction).SerializeToString()
         write.record(transaction, *((b"", answer) if len(answer) > _BULKY_BYTES else (answer,)))
         return answer
@@ -106,6 +108,14 @@ def changed(
 def new_session(core: Core, transaction: Transaction, name: Name, choices: Choices) -> Record:
     settings = conventions.create(choices)
     limits.channels(core.config, settings.channels)
+    # A recovery sends the whole state, on top of what the write itself takes.
+    channels = math.prod(settings.channels)
+    if (needed := BYTES_A_CHANNEL * channels + rows.size_of_row(32 * channels)) > core.room:
+        raise ResourceExhausted(
+            f"a session of {channels} channels needs {needed} bytes to be recovered, and the "
+            f"server's memory budget of {core.budget.total} (--memory-budget) allows {core.room}",
+            "MEMORY_BUDGET",
+        )
     state = running.initial(settings.channels)
     return Record(*name, new_id(), settings, state, written_at=transaction.now)
 

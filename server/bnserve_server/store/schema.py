@@ -42,9 +42,13 @@ MIGRATIONS = [
         # `details` is the bulky part of an answer, or NULL once that has been dropped.
         "ALTER TABLE bnserve_receipts ADD details {blob}",
         "ALTER TABLE bnserve_receipts ADD written DOUBLE PRECISION NOT NULL DEFAULT 0",
-        # Digests are made in another way now, and an empty one matches any.
-        "UPDATE bnserve_receipts SET details = substr(digest, 1, 0), digest = substr(digest, 1, 0)",
-        "UPDATE bnserve_ranks SET digest = substr(digest, 1, 0), deadline = 0",
+        # A receipt holds its own scale and bias now. One that may have leant on a row of
+        # bnserve_affines can still say that its write was made.
+        """UPDATE bnserve_receipts SET details = substr(digest, 1, 0)
+            WHERE expires > (SELECT COALESCE(MAX(expires), 0) FROM bnserve_affines)""",
+        # Ranks' digests are longer now. An empty one matches any, and waiting ranks come again.
+        "UPDATE bnserve_receipts SET digest = substr(digest, 1, 0) WHERE length(digest) > 8",
+        "UPDATE bnserve_ranks SET deadline = 0",
         "DROP TABLE bnserve_affines",
         # How many commits each server process has made. Only PostgreSQL's servers use it.
         """CREATE TABLE bnserve_replicas (
