@@ -1,5 +1,8 @@
 """What a client's calls return, beyond the kernels' own result types."""
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections import deque
 from dataclasses import dataclass, field
@@ -120,4 +123,12 @@ def warn_of(update: pb.Update, model: str, layer: str) -> None:
         problem = "averaged in the variance of one value, which is 0: use averaging='pooled'"
     else:
         return
-    warnings.warn(f"the session {model!r}/{layer!r} {problem}", UpdateWarning, stacklevel=6)
+    warn(f"the session {model!r}/{layer!r} {problem}")
+
+
+def warn(message: str) -> None:
+    """Issue an UpdateWarning from the first line outside this package."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    depth = len(list(itertools.takewhile(lambda name: name.startswith("bnserve."), callers)))
+    warnings.warn(message, UpdateWarning, stacklevel=depth + 1)

@@ -1,13 +1,55 @@
 """The tables, and the migrations that bring an older store up to them."""
 
+import contextlib
 import logging
+from collections import defaultdict
+from collections.abc import Callable
 
+from google.protobuf.message import DecodeError
+
+from bnserve_kernels.arrays import Shape
 from bnserve_kernels.errors import FailedPrecondition
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
+from bnserve_protos.wire.tensors import INLINE
 from bnserve_server.logs import log
-from bnserve_server.store.database import Database
+from bnserve_server.store import rows
+from bnserve_server.store.database import Database, Row
+
+
+def _move_affines_into_receipts(database: Database) -> None:
+    """Give each update's receipt the scale and bias that format 1 kept in a table beside it."""
+    affines = defaultdict[str, list[Row]](list)
+    for id, *row in database.execute(
+        "SELECT session, version, vectors FROM bnserve_affines ORDER BY version"
+    ):
+        affines[id].append(tuple(row))
+    live = "SELECT summary FROM bnserve_sessions WHERE snapshot = ''"
+    for (summary,) in database.execute(live) if affines else ():
+        with contextlib.suppress(DecodeError, ValueError):  # A damaged row is never served.
+            session = pb.Session.FromString(summary)
+            channels = tuple(session.settings.channels.sizes)
+            prefixes = f"{session.model}\0{session.layer}\0", f"\0{session.id}\0"
+            for prefix in prefixes if session.id in affines else ():
+                _attach_affines(database, prefix.encode(), affines[session.id], channels)
+
+
+def _attach_affines(database: Database, prefix: bytes, affines: list[Row], shape: Shape) -> None:
+    chosen = "SELECT key, answer FROM bnserve_receipts WHERE key > ? AND key < ?"
+    for key, answer in database.execute(chosen, [prefix, prefix + b"\xff"]):
+        version = 0  # The answers of other writes have none in this place, or do not parse.
+        with contextlib.suppress(DecodeError):
+            version = pb.ObserveResponse.FromString(answer).update.version
+        if version and (then := next((v for last, v in affines if last >= version), None)):
+            details = pb.ObserveResponse()
+            fields = dict(zip(("scale", "bias"), rows.split(then, shape), strict=True))
+            values.put_fields(INLINE, details.session.state, fields)
+            update = "UPDATE bnserve_receipts SET details = ? WHERE key = ?"
+            database.execute(update, [details.SerializeToString(), key])
+
 
 # Entry n takes a store from format version n to n + 1. A released entry never changes.
-MIGRATIONS = [
+MIGRATIONS: list[list[str | Callable[[Database], None]]] = [
     [
         """CREATE TABLE bnserve_store (
             version BIGINT NOT NULL,
@@ -42,10 +84,8 @@ MIGRATIONS = [
         # `details` is the bulky part of an answer, or NULL once that has been dropped.
         "ALTER TABLE bnserve_receipts ADD details {blob}",
         "ALTER TABLE bnserve_receipts ADD written DOUBLE PRECISION NOT NULL DEFAULT 0",
-        # A receipt holds its own scale and bias now. One that may have leant on a row of
-        # bnserve_affines can still say that its write was made.
-        """UPDATE bnserve_receipts SET details = substr(digest, 1, 0)
-            WHERE expires > (SELECT COALESCE(MAX(expires), 0) FROM bnserve_affines)""",
+        "UPDATE bnserve_receipts SET details = substr(digest, 1, 0)",
+        _move_affines_into_receipts,
         # Ranks' digests are longer now. An empty one matches any, and waiting ranks come again.
         "UPDATE bnserve_receipts SET digest = substr(digest, 1, 0) WHERE length(digest) > 8",
         "UPDATE bnserve_ranks SET deadline = 0",
@@ -74,7 +114,10 @@ def migrate(database: Database, version: int) -> None:
     """Bring a store up from `version`, inside the caller's transaction."""
     for number, statements in enumerate(MIGRATIONS[version:], start=version + 1):
         for statement in statements:
-            database.execute(statement.format(blob=database.blob, text=database.text))
+            if callable(statement):
+                statement(database)
+            else:
+                database.execute(statement.format(blob=database.blob, text=database.text))
         database.execute("UPDATE bnserve_store SET version = ?", [number])
     if not version:
         log(logging.INFO, "created a new store", store=database.location)
