@@ -35,12 +35,28 @@ BATCH = np.random.default_rng(0).random((16, CHANNELS), np.float32)  # 4 KiB
 
 
 def kills(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    with ServerProcess(folder) as server:
+    with ServerProcess(folder, movable_clock=True) as server:
         recorded, tally = suite.run([server], _scaled(200, scale), seed=seed)
     found = history.violations(recorded)
     yield "Kills", f"{tally['kill']}, and as many cuts, dropped replies and full disks", True
+    yield "Clock jumps, and outages past the retention", f"{tally['jump']}, {tally['outage']}", True
+    yield "Programs that exited or got a signal", f"{len(recorded.ledgers):,}", True
     yield "Acknowledged writes", f"{tally['writes']:,}", tally["writes"] > 0
-    yield "Lost, applied twice, torn or wrong, and errors", _problems(found), not found
+    yield "Tagged samples that had to count", f"{tally['promised']:,}", tally["promised"] > 0
+    yield "Those from before a replacement", f"{tally['replaced']:,}", tally["replaced"] > 0
+    yield "Lost, applied twice, stale, torn or wrong, and errors", _problems(found), not found
+
+
+def frames(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    frame = np.random.default_rng(seed).integers(0, 256, (4, 84, 84), np.uint8)
+    with ServerProcess(folder) as server, server.connect() as client:
+        bn = client.session("agent", channels=frame.shape, convention="running")
+        seconds, began, peak = _scaled(60, scale), time.monotonic(), 0
+        while time.monotonic() < began + seconds:
+            version = bn.forward(frame, update=True).version
+            peak = max(peak, server.store_bytes())
+    value = f"{report.size(peak)} at its largest, over {version:,} updates"
+    yield f"The store in {seconds} s of remote updates on {frame.shape}", value, peak < 25 * MiB
 
 
 def malformed(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
@@ -86,9 +102,9 @@ def crowd(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
             for name in ("quiet", "crowded")
         )
         stack.enter_context(crowds.idle_streams(crowded, count))
-        for carrier in raw.CARRIERS:
-            stack.enter_context(crowds.staller(crowded, carrier))
-            stack.enter_context(crowds.never_reader(crowded, carrier))
+        for kind in ("grpc", "tcp"):
+            stack.enter_context(crowds.staller(crowded, kind))
+            stack.enter_context(crowds.never_reader(crowded, kind))
         for transport in ("stream", "shared_memory"):
             with contextlib.ExitStack() as clients:
                 sessions = [
@@ -130,8 +146,7 @@ def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
             churn.one_round(server, chance)
             wait_until(lambda: server.metric("bnserve_open_streams") == raw.reserved(server) == 0)
             time.sleep(max(began + done - time.monotonic(), 0))
-            stored = sum(file.stat().st_size for file in folder.glob("store.sqlite*"))
-            samples.append((server.memory(), server.descriptors(), stored))
+            samples.append((server.memory(), server.descriptors(), server.store_bytes()))
         errors = [event for event in server.events() if event["level"] == "error"]
     yield "Length", f"{time.monotonic() - began:.0f} s", True
     thirds = [np.median(third, axis=0) for third in np.array_split(samples, 3)]
@@ -142,7 +157,9 @@ def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
     yield "Errors logged", _problems(errors), not errors
 
 
-PARTS = {part.__name__: part for part in (kills, malformed, memory, crowd, sessions, endurance)}
+PARTS = {
+    part.__name__: part for part in (kills, frames, malformed, memory, crowd, sessions, endurance)
+}
 
 
 def _scaled(count: int, scale: float) -> int:
@@ -150,7 +167,7 @@ def _scaled(count: int, scale: float) -> int:
 
 
 def _problems(found: Sequence[object]) -> str:
-    return "\n".join([str(len(found)), *list(dict.fromkeys(map(str, found)))[:10]])
+    return "\n".join([str(len(found)), *list(dict.fromkeys(map(str, found)))[:40]])
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tests.faults.ledger import Ledger
+
 CHANNELS = 4
 DECAY, EPSILON = 0.9, 1e-5
 FIELDS = ("mean", "variance", "scale", "bias", "count", "batches")
@@ -71,6 +73,8 @@ class History:
     """For each model-wide read, snapshot and copy, the version that it saw of each session."""
     final: dict = field(default_factory=dict)
     """Each session's last version: at the end, or just before it was deleted."""
+    ledgers: list[Ledger] = field(default_factory=list)
+    """One for each session whose writers buffered their batches."""
     errors: list[str] = field(default_factory=list)
     """Whatever a client met that it should not have."""
 
@@ -87,8 +91,9 @@ def fields_of(state):
 
 
 def violations(history):
-    """Each as "kind: detail", where the kind is error, lost, twice, torn or wrong."""
+    """Each as "kind: detail", where the kind is error, lost, twice, stale, torn or wrong."""
     found = [f"error: {error}" for error in history.errors]
+    found += [problem for ledger in history.ledgers for problem in ledger.violations()]
     writes = defaultdict(list)
     for write in history.writes:
         writes[write.session].append(write)

@@ -12,42 +12,55 @@ from pathlib import Path
 import bnserve
 from tests.faults.history import CHANNELS, History, Read, fields_of
 from tests.faults.proxy import Proxy
+from tests.faults.trials import PROCESSES, Route, Trials
 from tests.faults.workers import LAYERS, MODEL, STEPS, Worker
 from tests.servers import wait_until
 
-FAULTS = ("kill", "cut", "drop", "fill")
-"""`fill` needs a store in a file of the server's own."""
+FAULTS = ("kill", "cut", "drop", "fill", "jump", "outage")
+"""`fill` needs a store in a file of the server's own, and `jump` a `movable_clock`."""
+RARE = {"jump": 2, "outage": 5}
+"""These take seconds, and so strike only once in so many rounds."""
 _LEAST_LOG_BYTES = 4_000_000
 """SQLite's log gets at least this long before it starts again from the top."""
 
 
-def run(servers, rounds, *, faults=FAULTS, steps=STEPS, workers=4, seed=0):
-    """Each of `faults`, `rounds` times, against started `servers` that share one empty store.
+def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, seed=0):
+    """Strike `rounds` rounds of `faults` at started `servers` that share one empty store.
 
+    Workers take `steps`, and trials run beside them with the kinds of `processes`, if any.
     Returns the history, for `history.violations`, and a tally of what really happened.
     """
     history, stop = History(), threading.Event()
     with servers[0].connect() as client:
         ids = {name: client.session(MODEL, name, channels=CHANNELS).id for name in LAYERS}
     with contextlib.ExitStack() as stack:
-        proxies, team = [stack.enter_context(Proxy(*servers)) for _ in range(workers)], []
-        for index, proxy in enumerate(proxies):
-            connect = functools.partial(bnserve.connect, proxy.address, shared_memory=index % 2)
-            team.append(Worker(f"w{index}", [seed, index], connect, history, servers[0].folder))
-        for worker in team:
-            thread = threading.Thread(target=worker.work, args=(steps, stop), daemon=True)
+        proxies = [stack.enter_context(Proxy(*servers)) for _ in range(3)]
+        routes = [Route(proxy.address, False) for proxy in proxies]
+        routes.append(Route(servers[0].address, True))
+        team = [
+            Worker(f"w{index}", [seed, index], route.connect, history, servers[0].folder)
+            for index, route in enumerate(routes)
+        ]
+        jobs = [functools.partial(worker.work, steps) for worker in team]
+        if processes:
+            trials = Trials(routes, history, servers[0].folder, seed)
+            jobs.append(functools.partial(trials.work, processes))
+        for job in jobs:
+            thread = threading.Thread(target=job, args=(stop,), daemon=True)
             thread.start()
             stack.callback(thread.join)
         stack.callback(stop.set)
         saboteur = _Saboteur(servers, proxies, team, history, random.Random(seed))
-        for _ in range(rounds):
-            saboteur.strike(faults)
+        for round in range(rounds):
+            saboteur.strike([fault for fault in faults if round % RARE.get(fault, 1) == 0])
 
     tally = saboteur.tally + Counter(refusals=sum(worker.refusals for worker in team))
     if tally["refusals"] and "fill" not in faults:
         history.errors.append(f"{tally['refusals']} writes were refused, with room on the disk")
     _read_the_end(servers[0].restart(), ids, history)
     tally["writes"] = len({(write.session, write.request) for write in history.writes})
+    tally["promised"] = sum(len(ledger.must_count()) for ledger in history.ledgers)
+    tally["replaced"] = sum(len(ledger.must_not_count()) for ledger in history.ledgers)
     return history, tally
 
 
@@ -70,7 +83,7 @@ class _Saboteur:
 
     def strike(self, faults):
         for fault in self._random.sample(faults, len(faults)):
-            self._await_more(lambda: min(worker.steps for worker in self._team))
+            self._await_a_step_of_each()
             time.sleep(self._random.uniform(0, 0.05))
             getattr(self, f"_{fault}")()
             self.tally[fault] += 1
@@ -85,10 +98,9 @@ class _Saboteur:
         server.start()
 
     def _cut(self):
-        """Nearly all that a client on the socket sends is large tensors, so this is inside one."""
-        for proxy in self._proxies[1::2]:
-            proxy.cut()
-        proxy = self._random.choice(self._proxies[::2])
+        """Nearly all that a worker sends is large tensors, so the second cut is inside one."""
+        other, proxy = self._random.sample(self._proxies, 2)
+        other.cut()
         self._await_more(
             lambda: proxy.faults["cut"], lambda: proxy.cut_after(self._random.randrange(1 << 21))
         )
@@ -108,6 +120,52 @@ class _Saboteur:
         clear_of_the_log = end > server.log.stat().st_size + 100_000
         with full_disk(server, end if clear_of_the_log and self._random.random() < 0.5 else 0):
             self._await_more(lambda: sum(worker.refusals for worker in self._team))
+
+    def _jump(self):
+        """Move the clocks an hour ahead while replies are lost, and perhaps two back after it."""
+
+        def move(seconds=3600):
+            for server in self._servers:
+                server.move_clock(seconds)
+
+        with self._no_sync_rounds():
+            self._lose_replies_past_the_retention(move)
+        if self._random.random() < 0.5:
+            self._await_a_step_of_each()
+            move(-7200)
+
+    def _outage(self):
+        """Shorten the retention for a while, so that a real outage can outlast it."""
+        with self._no_sync_rounds():
+            for server in self._servers:
+                server.options["retention_seconds"] = 0.5
+                server.restart()
+            time.sleep(0.7)  # The clients come back.
+            self._lose_replies_past_the_retention()
+            for server in self._servers:
+                del server.options["retention_seconds"]
+                server.restart()
+
+    def _lose_replies_past_the_retention(self, hurry=lambda: None):
+        for proxy in self._proxies:
+            proxy.drop_replies()
+        time.sleep(0.1)
+        self._servers[0].outlast_retention(hurry)
+        for proxy in self._proxies:
+            proxy.cut()
+
+    @contextlib.contextmanager
+    def _no_sync_rounds(self):
+        """Only the trials sync meanwhile, as a worker must learn the version of its every write."""
+        with contextlib.ExitStack() as stack:
+            for worker in self._team:
+                stack.enter_context(worker.syncing)
+            yield
+
+    def _await_a_step_of_each(self):
+        """After this no worker waits for a lost reply, so a write that is refused was not made."""
+        before = [(worker, worker.steps) for worker in self._team]
+        wait_until(lambda: all(w.steps > steps for w, steps in before) or self._history.errors, 120)
 
     def _await_more(self, count, cause=lambda: None):
         before = count()

@@ -1,22 +1,23 @@
-"""Every kind of write under kills, cuts, lost replies and a full disk; and the checker itself."""
+"""Every kind of write under every kind of fault; and the checker itself."""
 
+import copy
 import dataclasses
-import sqlite3
 
 import pytest
 
 from tests.faults import suite
 from tests.faults.history import Batch, violations
-from tests.faults.workers import Worker
+from tests.faults.ledger import Ledger
 from tests.servers import ServerProcess
 
-ROUNDS = 5
+ROUNDS = 4
+PROCESSES = ["plain SIGINT", "plain SIGTERM", "fork return", "fork raise", "spawn exit"]
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("suite")) as server:
-        return suite.run([server], ROUNDS)
+    with ServerProcess(tmp_path_factory.mktemp("suite"), movable_clock=True) as server:
+        return suite.run([server], ROUNDS, processes=PROCESSES)
 
 
 @pytest.fixture
@@ -28,27 +29,34 @@ def kinds(history):
     return {violation.partition(":")[0] for violation in violations(history)}
 
 
-def test_nothing_is_lost_doubled_or_torn_and_no_client_sees_a_kill(outcome):
+def test_nothing_is_lost_doubled_stale_or_torn_and_no_client_sees_a_kill(outcome):
     history, tally = outcome
     assert violations(history) == []
-    assert [tally[fault] for fault in suite.FAULTS] == [ROUNDS] * 4
+    assert [tally[fault] for fault in suite.FAULTS] == [ROUNDS] * 4 + [2, 1]
+    assert min(tally["promised"], tally["replaced"]) > 0
     assert tally["refusals"] >= ROUNDS
     assert len(history.model_writes) >= 8
 
 
-def test_the_checker_catches_a_server_that_forgets_request_ids(start_server):
-    server = start_server()
-    server.stop()
-    store = sqlite3.connect(server.options["store"])
-    store.execute(
-        "CREATE TRIGGER forget AFTER INSERT ON bnserve_receipts "
-        "BEGIN DELETE FROM bnserve_receipts; END"
-    )
-    store.close()
+def test_the_checker_catches_a_write_that_was_made_again_unseen(history):
+    session = history.writes[0].session
+    final = history.final | {session: history.final[session] + 1}
+    assert kinds(history.but(final=final)) == {"twice"}
 
-    history, _ = suite.run([server.start()], 5, faults=["drop"], steps=[Worker.train])
 
-    assert "twice" in kinds(history)
+@pytest.mark.parametrize(
+    ("samples", "times", "kind"),
+    [
+        (Ledger.must_count, 0, "lost"),
+        (Ledger.must_count, 2, "twice"),
+        (Ledger.must_count, 1.01, "wrong"),
+        (Ledger.must_not_count, 1, "stale"),
+    ],
+)
+def test_the_checker_catches_one_miscounted_sample(history, samples, times, kind):
+    ledger = copy.deepcopy(next(filter(samples, history.ledgers)))
+    ledger.counted[samples(ledger)[0].tag] = times
+    assert kinds(history.but(ledgers=[ledger])) == {kind}
 
 
 def test_the_checker_catches_a_lost_last_write(history):

@@ -1,6 +1,8 @@
 """A client that makes every kind of write at random, and records what it is told."""
 
 import itertools
+import math
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +22,8 @@ _KEYS = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "
 class Worker:
     def __init__(self, name, seed, connect, history, folder):
         self.steps = self.refusals = 0
+        self.syncing = threading.Lock()
+        """Held through a sync round, whose answer the server keeps only for the retention."""
         self._name, self._history, self._folder = name, history, folder
         self._random = np.random.default_rng(seed)
         self._ids = (f"{name}-{number}" for number in itertools.count())
@@ -44,8 +48,16 @@ class Worker:
     def train(self, bn, id):
         x = self._tensor()
         batch = Batch.of(x)
-        result = self._insist(bn.forward, x, training=True, out=x, request_id=id)
+        result = self._insist(bn.forward, x, training=True, out=x, **self._id_or_not(id))
         self._normalized(bn, id, batch, result)
+
+    def train_locally(self, bn, id):
+        with bn.local(flush_every=math.inf) as near:
+            self.read(bn, id)  # Others write meanwhile.
+            self.observe(bn, next(self._ids))
+            x = self._tensor()
+            result = self._insist(near.forward, x, training=True, request_id=id)
+        self._normalized(bn, id, Batch.of(x), result)
 
     def stream(self, bn, id):
         batches, refusals = [self._tensor() for _ in range(5)], self.refusals
@@ -63,7 +75,7 @@ class Worker:
 
     def observe(self, bn, id):
         x = self._tensor()
-        self._counted(bn, id, Batch.of(x), self._insist(bn.observe, x, request_id=id))
+        self._counted(bn, id, Batch.of(x), self._insist(bn.observe, x, **self._id_or_not(id)))
 
     def sync(self, bn, id):
         shards = self._tensor(), self._tensor()
@@ -72,7 +84,7 @@ class Worker:
             sync = bnserve.Sync(id, 0, number, 2)
             return self._insist(handle.forward, shards[number], training=True, sync=sync)
 
-        with ThreadPoolExecutor(2) as ranks:
+        with self.syncing, ThreadPoolExecutor(2) as ranks:
             results = list(ranks.map(rank, (bn, self._partners[bn.layer]), (0, 1)))
         for order, result in zip((shards[::-1], shards), results, strict=True):
             batch = Batch.of(np.concatenate(order))
@@ -103,14 +115,14 @@ class Worker:
         layers = {layer: self._vectors() for layer in LAYERS}
         tensors = {f"{n}.{_KEYS[k]}": v for n, fields in layers.items() for k, v in fields.items()}
         safetensors.numpy.save_file(tensors, path := self._folder / f"{self._name}.safetensors")
-        self._insist(self._model.load, path, convention="onnx", request_id=id)
+        self._insist(self._model.load, path, convention="onnx", **self._id_or_not(id))
         self._wrote_model(id, layers)
 
     def snapshot_and_restore(self, bn, id):
         self._insist(self._model.snapshot, id, request_id=id)
         states = self._saw_model(self._model.states(snapshot=id))
         self.observe(bn, next(self._ids))
-        self._insist(self._model.restore, id, request_id=(restore := next(self._ids)))
+        self._insist(self._model.restore, id, **self._id_or_not(restore := next(self._ids)))
         self._wrote_model(restore, {name: model.fields_of(states[name]) for name in LAYERS})
         self._insist(self._model.delete, snapshot=id, request_id=next(self._ids))
 
@@ -120,7 +132,7 @@ class Worker:
         self._insist(self._client.model(id).delete, request_id=next(self._ids))
 
     def _insist(self, write, *arguments, **options):
-        """A full disk is the one fault that a client sees. It tries again with the same id."""
+        """Repeat a write that a full disk refused, the one fault that a client sees."""
         while True:
             try:
                 return write(*arguments, **options)
@@ -130,6 +142,9 @@ class Worker:
                 self.refusals += 1
                 time.sleep(0.02)
 
+    def _id_or_not(self, id):
+        return {"request_id": id} if self._random.random() < 0.5 else {}
+
     def _tensor(self):
         shape = self._random.choice(_ROWS), CHANNELS
         return self._random.random(shape, np.float32) + np.float32(self._random.normal())
@@ -138,7 +153,7 @@ class Worker:
         return {name: self._random.uniform(0.5, 2, CHANNELS) for name in _KEYS}
 
     def _assigned(self, bn, id, change, write, **options):
-        version = self._insist(write, request_id=id, **options)
+        version = self._insist(write, **self._id_or_not(id), **options)
         self._history.writes.append(Write(bn.id, version, id, change))
 
     def _counted(self, bn, id, batch, outcome):
@@ -169,6 +184,7 @@ class Worker:
 STEPS = (
     Worker.train,
     Worker.train,
+    Worker.train_locally,
     Worker.stream,
     Worker.observe,
     Worker.sync,
