@@ -193,7 +193,7 @@ def test_the_async_client_does_its_file_work_on_other_threads(own, monkeypatch):
         monkeypatch.setattr(owner, name, spied)
 
     spied = [(safetensors.numpy, "save_file"), (safetensors, "safe_open"), (os, "fsync")]
-    spied += [(zipfile.ZipFile, "writestr"), (zipfile.ZipFile, "read")]
+    spied += [(zipfile.ZipFile, "open"), (proto, "parse_length_prefixed")]
     for owner, name in spied:
         spy(owner, name)
 

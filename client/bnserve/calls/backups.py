@@ -12,6 +12,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from google.protobuf import proto
@@ -168,14 +169,14 @@ class _Archive:
         self._lock = threading.Lock()
 
     def add(self, ref: pb.ModelRef, records: list[Record]) -> None:
-        member = io.BytesIO()
-        proto.serialize_length_prefixed(ref, member)
-        for record in records:
-            session = pb.Session()
-            values.put_record(INLINE, session, record)
-            proto.serialize_length_prefixed(session, member)
-        with self._lock:
-            self._zip.writestr(f"{len(self._zip.infolist())}.pb", member.getbuffer())
+        name = f"{len(self._zip.infolist())}.pb"
+        with self._lock, self._zip.open(name, "w", force_zip64=True) as opened:
+            member = cast(io.BytesIO, opened)  # protobuf only writes to it.
+            proto.serialize_length_prefixed(ref, member)
+            for record in records:
+                session = pb.Session()
+                values.put_record(INLINE, session, record)
+                proto.serialize_length_prefixed(session, member)
 
     def close(self) -> None:
         with self._lock:

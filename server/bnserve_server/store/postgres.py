@@ -178,6 +178,9 @@ class _Connection:
         limit: dict[str, Any] = {"connect_timeout": min(math.ceil(seconds), _CONNECT_SECONDS)}
         try:
             self._psycopg = psycopg.connect(autocommit=True, **limit | options)
+        except errors.ConnectionTimeout as error:
+            host = f"{options.get('host', 'localhost')}:{options.get('port') or 5432}"
+            raise Interrupted(f"connecting to {host} timed out") from error
         except psycopg.Error as error:
             raise Interrupted(_first_line(error)) from error
         self._deadline = SocketDeadline(self._psycopg.fileno())
