@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from bnserve.drivers import resume, threads
 from bnserve.exits import at_exit
@@ -57,6 +57,14 @@ class Source(Protocol):
 
     def flushing(self) -> Plan[None]:
         """Send what has been gathered. It runs on the queue's thread, and must take no lock."""
+
+
+@runtime_checkable
+class Ordered(Protocol):
+    """A source whose batches come before the client's own later calls on its model."""
+
+    def settling(self) -> Plan[None]:
+        """Wait until the batches so far are stored."""
 
 
 @dataclass(eq=False)
@@ -113,14 +121,24 @@ class WriteQueue:
         source.stop(error)
         self._inbox.put(_Job(source.model, source.flushing(), source=source))
 
-    def run(self, model: str, plan: Plan[T]) -> Plan[T]:
-        """Run `plan` on the queue's thread and wait for it. If the wait fails, the plan goes on."""
+    def run(self, model: str, plan: Plan[T], seconds: float = math.inf) -> Plan[T]:
+        """Run `plan` on the queue's thread and wait for it, for at most `seconds` or the timeout.
+
+        If the wait fails, the plan goes on.
+        """
         self._start()
         call = Call()
         job = _Job(model, plan, call)
-        call.target, call.patience = _Wait(job, self._inbox, self._timed_out), _RETRY_SECONDS
+        call.target = _Wait(job, self._inbox, self._timed_out)
+        call.patience = min(_RETRY_SECONDS, seconds - self._main.timeout)
         yield call
         return job.result  # type: ignore[no-any-return]
+
+    def settle(self, model: str | None) -> Plan[None]:
+        """Wait until this client's nets have stored their batches for `model`, or for any."""
+        for source in list(self._sources):
+            if model in (None, source.model) and isinstance(source, Ordered):
+                yield from source.settling()
 
     def begin_closing(self) -> None:
         """Stop every source. The thread ends once it has flushed them."""

@@ -73,6 +73,8 @@ def main(folder, address, rank):
     net = bnserve.torch.convert(Net(), client, "unsynced")
     train(nn.parallel.DistributedDataParallel(net), lambda x, _: x[rank::2], 2)
 
+    bnserve.torch.push(net)
+
     net = nn.SyncBatchNorm.convert_sync_batchnorm(Net())
     wrapped = nn.parallel.DistributedDataParallel(
         bnserve.torch.convert(net, client, "sync_batch_norm")

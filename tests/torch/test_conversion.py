@@ -148,6 +148,7 @@ def test_copies_and_reverted_nets_are_plain(twins, client, model, leave):
     x = torch.randn(6, 2)
     plain(x), served(x)
 
+    served.state_dict()
     left = leave(served)
 
     assert [type(layer) for layer in left] == [nn.BatchNorm1d] * 2

@@ -91,6 +91,7 @@ def test_a_layer_in_two_places_has_one_session(twins, client, model):
     x = torch.randn(8, 3, dtype=torch.float64)
 
     assert_close(step(served, x), step(plain, x))
+    bnserve.torch.push(served)
     assert [(s.layer, s.batches) for s in client.model(model).layers()] == [("0", 2)]
 
 
@@ -118,12 +119,6 @@ def test_overwriting_the_input_before_backward_is_torchs_usual_error(convert):
     x.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-
-
-def test_double_backward_raises(convert):
-    x = NINE_ELEVEN.clone().requires_grad_()
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(convert(nn.BatchNorm1d(1))(x).sum(), x, create_graph=True)
 
 
 def test_empty_and_non_finite_batches_are_not_counted(convert):

@@ -12,7 +12,7 @@ from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import Channels, Choices, Convention, Overrides, Settings
 from bnserve_kernels.errors import invalid
-from bnserve_kernels.results import Count, Moments
+from bnserve_kernels.results import Count, Moments, Reduced, reshaped
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -187,3 +187,18 @@ def _update(session: SessionHandle, call: Call, request_id: str | None) -> Plan[
     session.settings = values.take_settings(summary.settings)
     session.client.written.note(session.id, summary.state.version, summary.epoch)
     return summary.state.version
+
+
+def merge(session: SessionHandle, own: Reduced, sync: Sync) -> Plan[Reduced]:
+    """Add up one rank's moments or gradient sums with those of the other ranks in its round."""
+    call, channels = Call(), session.settings.channels
+    request = call.message.merge
+    session.refer(request.session)
+    put_sync(call, request.sync, sync, session.connection)
+    if isinstance(own, Moments):
+        values.put_moments(call, request.moments, reshaped(own, channels))
+        answer = yield from insisting(call)
+        return values.take_moments(answer, answer.reply.merge.moments, channels)
+    values.put_sums(call, request.sums, reshaped(own, channels))
+    answer = yield from insisting(call)
+    return values.take_sums(answer, answer.reply.merge.sums, channels)

@@ -1,15 +1,17 @@
 """PyTorch batch normalization layers whose running statistics are sessions on a server.
 
-conversion   convert, push and revert
-layer        what a converted layer does differently from its own class
-function     the autograd function
-mirror       keeping a layer's buffers and settings equal to its session's
-fields       what a layer holds, in a session's words
-outbox       a forward pass's batches, sent together
-rounds       sync groups and rounds from torch.distributed
-team         torch's threads, for the kernels of local layers
+conversion, reconcile   the public calls; making layers and sessions agree at the start
+layer, forward          the converted class; which back end runs a call, and whether it counts
+function                the autograd function, over these back ends:
+  kernels                 our CPU and CUDA kernels, on torch's memory
+  remote, synced          the server's kernels; ranks that normalize as one batch
+  operators               torch's own operators, for tracing and for other devices
+binding                 what each of the user's acts may write to the sessions
+buffers, fields         a layer's tensors, as the tracking code and as a session see them
+replica                 the sessions' copy in this process, which the client's queue flushes
+internals               all that leans on torch's private parts
 """
 
-from bnserve.torch.conversion import convert, push, revert
+from bnserve.torch.conversion import convert, pull, push, recalibrate, revert
 
-__all__ = ["convert", "push", "revert"]
+__all__ = ["convert", "pull", "push", "recalibrate", "revert"]

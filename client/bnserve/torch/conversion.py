@@ -1,25 +1,23 @@
-"""Converting a net's batch normalization layers, and back."""
+"""Converting a net's batch normalization layers, and the calls on a converted net."""
 
-from typing import Literal, TypeVar
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-import numpy as np
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.blocking import Client, Session
-from bnserve.torch import fields
-from bnserve.torch.fields import AFFINE, FIELDS
+from bnserve.blocking import Client
+from bnserve.checkpoints import layer_name
+from bnserve.torch.binding import LayerBinding, NetBinding, Options
 from bnserve.torch.layer import Served, attach, detach, require_convertible
-from bnserve.torch.mirror import Mirror
-from bnserve.torch.outbox import Outbox
-from bnserve.torch.rounds import Rounds
-from bnserve_kernels import conventions
-from bnserve_kernels.conventions import Overrides
-from bnserve_kernels.errors import Conflict, invalid
-from bnserve_kernels.running import Fields, State
+from bnserve.torch.reconcile import Winner, reconcile
+from bnserve_kernels import checks
+from bnserve_kernels.errors import invalid
 
 Net = TypeVar("Net", bound=nn.Module)
-Winner = Literal["server", "module"] | None
 
 
 def convert(
@@ -30,124 +28,113 @@ def convert(
     local: bool = False,
     sync: bool = False,
     state: Winner = None,
+    create: bool = False,
+    read_only: bool = False,
+    flush_every: float | None = None,
 ) -> Net:
     """Tie each batch normalization layer of `net`, in place, to the session of its name in `model`.
 
     Absent sessions are seeded from the layers. One that differs from its layer is a Conflict,
-    unless `state` says which of them wins. With `local` the kernels run in this process, and with
-    `sync` the ranks of torch.distributed normalize as one batch.
+    unless `state` says which of them wins. With state="server", an absent one is NotFound unless
+    `create`. A `read_only` net never writes.
+
+    With `local` the kernels run in this process, and with `sync` the ranks of torch.distributed
+    normalize as one batch. Batches are sent every `flush_every` seconds: 1 for a local net, and
+    otherwise 0, which stores each pass before it returns.
     """
     if not isinstance(client, Client):
         raise invalid("client", "a blocking client, from bnserve.connect", type(client).__name__)
     if state not in ("server", "module", None):
         raise invalid("state", "'server', 'module' or None", repr(state))
-    layers = _layers(net)
+    if read_only and (create or state == "module"):
+        raise invalid("read_only", "neither create nor state='module' with it, which write", True)
+    if flush_every != math.inf:
+        seconds = float(bool(local)) if flush_every is None else flush_every
+        flush_every = checks.number("flush_every", seconds, 1e6)
+    layers = _named_layers(net)
     for name, layer in layers.items():
         require_convertible(name, layer)
-    # Every layer is compared before any is written.
-    existing = {summary.layer for summary in client.model(model).layers()}
-    found = {name: client.session(model, name) for name in layers if name in existing}
-    for name, session in found.items():
-        _differences(session, session.state(), layers[name], state)
-
-    outbox, group_names = Outbox(client.connection), dict[object, str]()
-    for name, layer in layers.items():
-        session = found.get(name) or client.session(
-            model, name, channels=layer.num_features, convention="torch", **_overrides(layer)
-        )
-        _reconcile(session, layer, state)
-        is_synced = sync or isinstance(layer, nn.SyncBatchNorm)
-        rounds = Rounds(getattr(layer, "process_group", None), group_names) if is_synced else None
-        outbox.mirrors.append(Mirror(layer, session, outbox, rounds, local))
-    for mirror in outbox.mirrors:
-        attach(mirror.layer, mirror)
+    may_create = not read_only and (create or state != "server")
+    records = reconcile(client, model, layers, state, may_create, read_only)
+    options = Options(bool(local), bool(sync), bool(read_only), flush_every)
+    for binding in NetBinding(client, layers, records, options).bindings:
+        attach(binding)
     return net
 
 
 def push(net: nn.Module) -> None:
-    """Publish every converted layer's scale and bias, and bring its buffers up to date."""
-    for layer in _converted(net):
-        layer._mirror.push(always=True)
+    """Store the net's batches, edits, scale, bias and settings, and update its buffers."""
+    for whole, bindings in _bindings(net).items():
+        whole.push(bindings)
+
+
+def pull(net: nn.Module) -> None:
+    """Copy the sessions' statistics, scale and bias into the net, over any edits of its own."""
+    for whole, bindings in _bindings(net).items():
+        whole.pull(bindings)
+
+
+def recalibrate(net: nn.Module, batches: Iterable[Any]) -> None:
+    """Replace the net's statistics by the exact moments of `batches`, in one transaction.
+
+    A batch is the net's input, or a list or tuple that starts with it, as a DataLoader gives.
+    """
+    bindings = _bindings(net)
+    modes = {each.layer: each.layer.training for part in bindings.values() for each in part}
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        for whole in bindings:
+            stack.enter_context(whole.recalibrating())
+        for layer, mode in modes.items():
+            stack.callback(setattr, layer, "training", mode)
+            layer.training = True
+        is_empty = True
+        for batch in batches:
+            net(batch[0] if isinstance(batch, list | tuple) else batch)
+            is_empty = False
+        if is_empty:
+            raise invalid("batches", "at least one", "none")
 
 
 def revert(net: Net) -> Net:
-    """Make the converted layers plain ones again, in place, once they and their sessions agree."""
+    """Make the converted layers plain ones again, in place, after doing what `eval()` would."""
     layers = _converted(net)
     for layer in layers:
-        layer._mirror.push_if_connected()
+        layer._exchange()
     for layer in layers:
         detach(layer)
     return net
 
 
-def _layers(net: nn.Module) -> dict[str, _BatchNorm]:
-    """By their names in a state_dict of the bare net. A shared layer goes by its first."""
+def _modules(net: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     if not isinstance(net, nn.Module):
         raise invalid("net", "a torch.nn.Module", type(net).__name__)
-    while isinstance(net, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        net = net.module
-    layers = {
-        name.replace("_orig_mod.", "") or "default": module  # torch.compile adds that prefix.
-        for name, module in net.named_modules()
-        if isinstance(module, _BatchNorm)
-    }
+    return list(net.named_modules())
+
+
+def _named_layers(net: nn.Module) -> dict[str, _BatchNorm]:
+    """Return the layers by their sessions' names. A shared layer goes by its first."""
+    layers, paths = {}, dict[str, str]()
+    for path, module in _modules(net):
+        if isinstance(module, _BatchNorm):
+            name = layer_name(path)
+            if paths.setdefault(name, path) != path:
+                got = f"{paths[name]!r} and {path!r}, which are both {name!r}"
+                raise invalid("net", "layers whose names differ without their wrappers'", got)
+            layers[name] = module
     if not layers:
         raise invalid("net", "at least one batch normalization layer", "none")
     return layers
 
 
 def _converted(net: nn.Module) -> list[Served]:
-    layers = [layer for layer in _layers(net).values() if isinstance(layer, Served)]
-    if not layers:
+    if not (layers := [module for _, module in _modules(net) if isinstance(module, Served)]):
         raise invalid("net", "at least one converted layer", "none")
     return layers
 
 
-def _reconcile(session: Session, layer: _BatchNorm, winner: Winner) -> None:
-    state = session.state()
-    differences = _differences(session, state, layer, winner)
-    if differences and winner == "module":
-        session.configure(**_overrides(layer))
-        session.set(**_seed(layer))
-    elif _is_new(state) or not (state.primed or winner == "server" or layer.running_mean is None):
-        try:
-            session.set(**_seed(layer), if_version=state.version)
-        except Conflict:  # Another worker was first, and may have trained since.
-            _reconcile(session, layer, winner)
-    elif differences:
-        fields.write(layer, AFFINE, state)
-
-
-def _differences(session: Session, state: State, layer: _BatchNorm, winner: Winner) -> list[str]:
-    """What sets a session and its layer apart. It is a Conflict unless `winner` can settle it."""
-    settings, label = session.settings, f"the session {session.model!r}/{session.layer!r}"
-    if settings.channels != (layer.num_features,) or settings.epsilon_outside:
-        kind = f"a {settings.convention} one with channels {settings.channels}"
-        raise Conflict(f"{label} is {kind}, which cannot serve {layer}", "SETTINGS_DIFFER")
-    if (lacking := fields.lacking(layer, state)) and winner != "module":
-        message = f"{label} has a {' and a '.join(lacking)}, and the layer has none"
-        raise Conflict(f"{message}: state='module' drops it", "STATE_DIFFERS")
-    differences = conventions.differences(settings, dict(_overrides(layer)))
-    if not _is_new(state):
-        names = lacking + fields.differing(layer, FIELDS, state)
-        differences += [f"{name} is not the layer's" for name in names]
-    if differences and winner is None:
-        raise Conflict(
-            f"{label} exists, and its {', its '.join(differences)}: pass "
-            "state='server' to take the session's values, or state='module' to overwrite them",
-            "STATE_DIFFERS",
-        )
-    return differences
-
-
-def _is_new(state: State) -> bool:
-    return state.version == 0 and not state.primed
-
-
-def _overrides(layer: _BatchNorm) -> Overrides:
-    return {"axes": (1,), "unbiased": True, **fields.overrides_of(layer)}
-
-
-def _seed(layer: _BatchNorm) -> Fields:
-    identity = {"scale": np.ones(layer.num_features), "bias": np.zeros(layer.num_features)}
-    return identity | {"count": 0} | fields.read(layer, FIELDS)
+def _bindings(net: nn.Module) -> dict[NetBinding, list[LayerBinding]]:
+    """Return the converted layers' bindings, by the `convert` that made them."""
+    found: dict[NetBinding, list[LayerBinding]] = {}
+    for layer in _converted(net):
+        found.setdefault(layer._binding.net, []).append(layer._binding)
+    return found

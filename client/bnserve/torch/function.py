@@ -1,68 +1,78 @@
-"""Forward and Backward as one node of torch's autograd graph."""
+"""A layer's Forward and Backward as one node of torch's autograd graph."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bnserve.torch.mirror import Mirror
-from bnserve_kernels.arrays import Vector, as_array
+from bnserve.torch import internals, operators
+from bnserve.torch.operators import Vectors
+from bnserve_kernels.arrays import Array
 
-_DROPPED = np.empty(0)
+Statistics = Array | Tensor
+"""The mean and biased variance that normalized a batch, as the first two rows of a dense matrix."""
 
 
-class Normalize(torch.autograd.Function):
-    @staticmethod
+class Backend(Protocol):
+    """Where a layer's arithmetic is done: our kernels on a CPU or a GPU, the server, or ranks."""
+
+    is_synced: bool
+
     def forward(
-        ctx: Any,
+        self, x: Tensor, vectors: Vectors, epsilon: float
+    ) -> tuple[Tensor, Statistics, int]:
+        """Return y, its statistics, and the number of values in each channel of the batch."""
+
+    def backward(
+        self,
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        mirror: Mirror,
+        statistics: Any,
+        epsilon: float,
         training: bool,
-        update: bool,
-        has_backward: bool,
+        dy: Tensor,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return the gradients of x, weight and bias."""
+
+
+Finished = tuple[Tensor, Backend, Statistics, float, bool, Callable[[], None]]
+"""y, its back end, statistics and ε, whether it is training, and what to call on a gradient."""
+
+
+class Normalize(torch.autograd.Function):
+    """Puts a Forward that has already run into the graph, so that inference can skip this class."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, finished: Finished
     ) -> Tensor:
-        host, rounds = x.cpu(), mirror.rounds_now()
-        y = torch.empty_like(host)
-        result = mirror.forward(
-            as_array("x", host),
-            np.ones(x.shape[1]) if weight is None else as_array("weight", weight.cpu()),
-            np.zeros(x.shape[1]) if bias is None else as_array("bias", bias.cpu()),
-            as_array("y", y),
-            training=training,
-            update=update,
-            has_backward=has_backward,
-            sync=rounds.next() if rounds else None,
-        )
-        # torch holds x, or recomputes it, and nothing here may hold y.
-        result.y = _DROPPED
-        ctx.save_for_backward(x)
-        ctx.mirror, ctx.result, ctx.rounds = mirror, result, rounds
-        ctx.parameters = [p if p is None else (p.device, p.dtype) for p in (weight, bias)]
-        return y.to(x.device)
+        ctx.save_for_backward(x, weight, bias)
+        ctx.call = finished[1:]
+        return finished[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        backend, statistics, epsilon, training, note_training = ctx.call
+        x, weight, bias = inputs = ctx.saved_tensors
+        if weight is not None and weight.requires_grad:
+            note_training()
+        if not torch.is_grad_enabled() and _has_memory(dy):
+            if backend.is_synced or not internals.is_intercepted():
+                return *backend.backward(x, weight, bias, statistics, epsilon, training, dy), None
+        elif backend.is_synced:
             raise RuntimeError(
-                "a bnserve layer has no double backward (create_graph=True): revert it first"
+                "a synced bnserve layer has no double or batched backward: convert the net "
+                "without sync=True, or differentiate a copy.deepcopy of it"
             )
-        (x,) = ctx.saved_tensors
-        host = x.cpu()
-        dx = torch.empty_like(host)
-        ctx.mirror.outbox.flush()
-        gradients = ctx.mirror.backward(
-            ctx.result,
-            dy.cpu(),
-            x=host,
-            sync=ctx.rounds.next() if ctx.rounds else None,
-            out=as_array("dx", dx),
-        )
-        dweight, dbias = map(_placed, (gradients.dscale, gradients.dbias), ctx.parameters)
-        return dx.to(x.device), dweight, dbias, None, None, None, None
+        given = None if training else torch.as_tensor(statistics)
+        return *operators.gradients(inputs, given, epsilon, dy), None
 
 
-def _placed(vector: Vector, place: tuple[torch.device, torch.dtype] | None) -> Tensor | None:
-    return None if place is None else torch.from_numpy(vector).to(*place)
+def _has_memory(tensor: Tensor) -> bool:
+    """Say whether our kernels can read a tensor, unlike one that vmap has batched."""
+    try:
+        return type(tensor) is Tensor and (tensor.data_ptr() != 0 or not tensor.numel())
+    except RuntimeError:
+        return False

@@ -1,72 +1,108 @@
 """What a converted layer does differently from the plain one that it was."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.torch.fields import FIELDS, STATISTICS
-from bnserve.torch.function import Normalize
-from bnserve.torch.mirror import Mirror
-from bnserve_kernels.errors import invalid
+from bnserve.torch import forward, internals
+from bnserve.torch.binding import LayerBinding
+from bnserve.torch.fields import FIELDS, STATISTICS, tensors_of
+from bnserve_kernels.errors import FailedPrecondition, invalid
 
 _PLAIN = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 _TIMM = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
+_BOUND = weakref.WeakSet[LayerBinding]()
 
 
 class Served(_BatchNorm):
-    _mirror: Mirror
+    """The base that a converted layer's class puts in front of its plain class."""
+
+    _binding: LayerBinding
     _plain: type[_BatchNorm]
     _after: tuple[str, ...]
     """The submodules that the plain class runs on the normalized tensor."""
+    _outside_graph: Callable[[Tensor], Tensor]
+    """The eager forward of a synced layer, which torch.compile leaves alone."""
 
     def forward(self, input: Tensor) -> Tensor:
-        normalize = _normalize
-        if torch.compiler.is_compiling():
-            normalize = torch.compiler.disable(_normalize)  # type: ignore[no-untyped-call]
-        y = normalize(self, input)
+        if torch.compiler.is_compiling() or type(input) is not Tensor or internals.is_intercepted():
+            y = self._traced(input)
+        else:
+            y = self._eager(input)
         for name in self._after:
             y = getattr(self, name, _unchanged)(y)
         return y
 
+    def _eager(self, x: Tensor) -> Tensor:
+        return forward.eager(self, self._binding, x)
+
+    def _traced(self, x: Tensor) -> Tensor:
+        can_leave = torch.compiler.is_dynamo_compiling() or not internals.is_intercepted(False)
+        if self._binding.is_synced and can_leave and not torch.compiler.is_exporting():
+            return self._outside_graph(x)
+        return forward.traced(self, self._binding, x)
+
     def train(self, mode: bool = True) -> Self:
         if mode is False:
-            self._mirror.push_if_connected()
+            self._exchange()
         return super().train(mode)
 
     def reset_running_stats(self) -> None:
         super().reset_running_stats()
-        if self.track_running_stats:
-            self._mirror.assert_values(STATISTICS, is_reset=True)
+        if self.track_running_stats and self._has_own_buffers():
+            self._binding.note_load(has_statistics=True)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        if name in STATISTICS and self._binding.layer is self:
+            self._binding.buffers.adopt(self)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, served={self._mirror.runner!r}"  # type: ignore[no-untyped-call]
+        record = self._binding.replica.record
+        return f"{super().extra_repr()}, session={record.model!r}/{record.layer!r}"  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        """A copy or a pickle is the plain layer, with no connection or token."""
+        """Copy or pickle as the plain layer, with no connection or token."""
         state = self.__getstate__()  # type: ignore[no-untyped-call]
-        del state["_mirror"]
-        return object.__new__, (self._plain,), state
+        del state["_binding"]
+        return object.__new__, (_plain_class(type(self)),), state
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise FailedPrecondition("a converted net cannot be scripted: script a copy.deepcopy of it")
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._mirror.push_if_connected()
+        self._exchange()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors: list[str] = rest[-1]
         # Before torch, which may add num_batches_tracked.
-        given, earlier = [name for name in FIELDS if prefix + name in state_dict], len(errors)
+        given, earlier = {name for name in FIELDS if prefix + name in state_dict}, len(errors)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if len(errors) == earlier:
-            self._mirror.assert_values(given)
+        if given and len(errors) == earlier and self._has_own_buffers():
+            self._binding.note_load(
+                has_statistics=bool(tensors_of(self, given & STATISTICS.keys()))
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._mirror.convert(fn)
-        return self
+        if not self._has_own_buffers():
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        with self._binding.converting(fn):
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+
+    def _exchange(self) -> None:
+        is_traced = torch.compiler.is_compiling() or internals.is_intercepted(default=False)
+        if not is_traced and self._has_own_buffers():
+            self._binding.net.exchange(self._binding)
+
+    def _has_own_buffers(self) -> bool:
+        return self._binding.layer is self and self.running_mean is self._binding.buffers.mean
 
 
 def require_convertible(name: str, layer: _BatchNorm) -> None:
@@ -77,55 +113,83 @@ def require_convertible(name: str, layer: _BatchNorm) -> None:
         problem = "has a forward of its own, which would be lost"
     elif isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         problem = "is lazy: run a batch through it first"
+    elif any(tensor.is_meta for tensor in tensors_of(layer, FIELDS).values()):
+        problem = "is on the meta device: give the net its values first"
     else:
         return
     expected = "torch's batch normalization layers, or timm's BatchNormAct2d"
     raise invalid("net", expected, f"{name!r}, a {kind.__name__} that {problem}")
 
 
-def attach(layer: _BatchNorm, mirror: Mirror) -> None:
-    """In place, so that hooks, optimizers and every other reference to the layer stay good."""
-    layer.__class__ = _served(type(layer))  # type: ignore[arg-type]
-    vars(layer)["_mirror"] = mirror
+def attach(binding: LayerBinding) -> None:
+    """Convert a layer in place, so that hooks, optimizers and other references stay good."""
+    layer = binding.layer
+    vars(layer)["_binding"] = binding
+    layer.__class__ = _served_class(type(layer), binding.rounds is not None)  # type: ignore[arg-type]
+    _BOUND.add(binding)
+    _watch_for_sync_batchnorm()
 
 
 def detach(layer: Served) -> None:
-    mirror = vars(layer).pop("_mirror")
-    mirror.outbox.mirrors.remove(mirror)
-    layer.__class__ = layer._plain  # type: ignore[assignment]
+    """Make a converted layer plain again, in place."""
+    layer.__class__ = _plain_class(type(layer))
+    binding = vars(layer).pop("_binding")
+    if binding.layer is layer:
+        _BOUND.discard(binding)
+        binding.net.remove(binding)
 
 
 @functools.cache
-def _served(plain: type[_BatchNorm]) -> type[Served]:
+def _served_class(plain: type[_BatchNorm], is_synced: bool) -> type[Served]:
     # DistributedDataParallel refuses any SyncBatchNorm on the CPU.
     bases = (Served,) if plain is nn.SyncBatchNorm else (Served, plain)
-    members = {
+    members: dict[str, Any] = {
+        "__module__": plain.__module__,  # By this, fx knows torch's layers for leaves.
         "_plain": plain,
         "_after": ("drop", "act") if _is_timm(plain) else (),
         "_check_input_dim": plain._check_input_dim,
     }
-    return type(f"Served{plain.__name__}", bases, members)
+    if is_synced:
+        reason = "a synced bnserve layer calls the server: compile without fullgraph=True"
+        members["_outside_graph"] = torch.compiler.disable(Served._eager, reason=reason)  # type: ignore[no-untyped-call]
+    served = type(f"Served{plain.__name__}", bases, members)
+    ForkingPickler.register(served, _refuse_to_send)
+    return served
+
+
+def _plain_class(kind: type[Any]) -> type[Any]:
+    """Return `kind` without Served, keeping what FSDP or a parametrization has put on top."""
+    if not issubclass(kind, Served):
+        return kind
+    if "_plain" in vars(kind):
+        return kind._plain
+    return type(kind.__name__, tuple(map(_plain_class, kind.__bases__)), dict(vars(kind)))
+
+
+def _refuse_to_send(_: Served) -> NoReturn:
+    raise FailedPrecondition(
+        "a converted net cannot be sent to another process, where it would lose its sessions: "
+        "convert it there (with Lightning, in setup()), or send a copy.deepcopy of it"
+    )
+
+
+@functools.cache
+def _watch_for_sync_batchnorm() -> None:
+    """Stop `convert_sync_batchnorm` as it hands a converted layer's buffers to a plain one."""
+
+    def check(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        is_candidate = isinstance(module, nn.SyncBatchNorm) and not isinstance(module, Served)
+        if is_candidate and buffer is not None and any(buffer is b.buffers.mean for b in _BOUND):
+            raise FailedPrecondition(
+                "convert_sync_batchnorm would untie a converted net from its sessions: "
+                "call it before bnserve.torch.convert, or pass that sync=True instead"
+            )
+
+    nn.modules.module.register_module_buffer_registration_hook(check)
 
 
 def _is_timm(kind: type[_BatchNorm]) -> bool:
     return kind.forward.__module__.startswith("timm.") and kind.forward.__qualname__ in _TIMM
-
-
-def _normalize(layer: Served, x: Tensor) -> Tensor:
-    layer._check_input_dim(x)  # type: ignore[no-untyped-call]
-    if not x.is_floating_point():
-        raise invalid("input", "a floating-point tensor", x.dtype)
-    mirror, weight, bias = layer._mirror, layer.weight, layer.bias
-    training = layer.training or layer.running_mean is None
-    if training and x.numel() == x.shape[1] and not mirror.rounds_now():
-        raise invalid("input", "more than 1 value per channel when training", tuple(x.shape))
-    # Inside a backward pass, a forward is a checkpoint's recomputation of a batch already counted.
-    update = mirror.is_updating and torch._C._current_graph_task_id() == -1
-    has_backward = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)
-    )
-    arguments = x, weight, bias, mirror, training, update, has_backward
-    return Normalize.apply(*arguments)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def _unchanged(y: Tensor) -> Tensor:

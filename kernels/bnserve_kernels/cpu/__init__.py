@@ -3,8 +3,9 @@
 device, shortcut   the `Device` protocol on NumPy arrays, and a quicker way for the usual call
 planning, call     how a tensor is cut into tiles; Python's side of the compiled call
 launch, pool       the compiled call, and the threads that share its tiles
-team               the same on OpenMP threads that a caller lends
+openmp             the same on OpenMP threads that a caller lends
 pooling            one observation merged and normalized, for local()
+layer, tracking    a framework's layer on tensors given by address, and its running statistics
 tiles              the steps on one tile, with the per-channel algebra
 sums, reduce       the first pass
 stream, affine     the second pass

@@ -1,27 +1,20 @@
 """The one compiled call behind every operation."""
 
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from bnserve_kernels.cpu import system
-from bnserve_kernels.cpu.compile import entry, type_of
+from bnserve_kernels.cpu.compile import entry, inline, type_of
 from bnserve_kernels.cpu.job import MOMENTS, REDUCTIONS, Job
 from bnserve_kernels.cpu.memory import Integers, Pointer, PointerType
 from bnserve_kernels.cpu.plan import Plan
 from bnserve_kernels.cpu.pool import share
 from bnserve_kernels.cpu.tiles import GUESS, SETTLE, SUM, WRITE
 
+PackedPlan: TypeAlias = Annotated[Pointer, PointerType(type_of(Plan))]
 
-@entry
-def launch(
-    packed: Annotated[Pointer, PointerType(type_of(Plan))], job: Job, seats: Integers, threads: int
-) -> int:
-    """Run `job`, unless it gives negative variances. Returns how many it gives."""
-    plan, negatives = packed[0], 0
-    for channel in range(0 if job.operation & MOMENTS else plan.channels):
-        negatives += job.variance[channel] < 0
-    if negatives:
-        return negatives
 
+@inline
+def run_job(plan: Plan, job: Job, seats: Integers, threads: int) -> None:
     steps = GUESS if job.operation & MOMENTS else 0
     steps |= SUM | SETTLE if job.operation & REDUCTIONS else 0
     steps |= WRITE if job.operation & ~REDUCTIONS else 0
@@ -36,4 +29,14 @@ def launch(
                 share(seats, threads, plan, job, step, plan.groups * slabs)
     if plan.shared:
         system.take_gil(thread_state)
-    return 0
+
+
+@entry
+def launch(packed: PackedPlan, job: Job, seats: Integers, threads: int) -> int:
+    """Run `job`, unless it gives negative variances. Returns how many it gives."""
+    plan, negatives = packed[0], 0
+    for channel in range(0 if job.operation & MOMENTS else plan.channels):
+        negatives += job.variance[channel] < 0
+    if not negatives:
+        run_job(plan, job, seats, threads)
+    return negatives

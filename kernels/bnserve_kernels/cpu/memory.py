@@ -61,6 +61,13 @@ def pointer_to(like: Type, pointer: Type) -> Emitter:
 
 
 @primitive
+def pointer_at(like: Type, _: Type) -> Emitter:
+    """An address as a pointer to the elements that `like` stands for. 0 gives null."""
+    result = PointerType(element_of(like))
+    return result, lambda builder, _, value: builder.inttoptr(value, llvm_type(result))
+
+
+@primitive
 def address(pointer: Type) -> Emitter:
     return types.int64, lambda builder, value: builder.ptrtoint(value, ir.IntType(64))
 

@@ -27,7 +27,7 @@ _SPIN_NANOSECONDS = 50_000
 # The words of a seat, which has cache lines of its own. The offer follows the last seat.
 _STATE, _LOCK, _TAKEN, _SEAT = 0, 1, 16, 32
 TEAM_START, TEAM_MEMBER, TEAM_JOINED = 2, 3, 4
-"""Words of the first seat, where the workers are an OpenMP team: see `team`."""
+"""Words of the first seat, where the workers are an OpenMP team: see `openmp`."""
 _OFFER = MAX_THREADS * _SEAT
 _IDLE, _ASLEEP, _INVITED, _BUSY = range(4)
 

@@ -35,7 +35,7 @@ _RESULTS = {
 
 
 class Launch:
-    def __init__(self, layout: Layout, operation: int) -> None:
+    def __init__(self, layout: Layout, operation: int, stream: int = 0) -> None:
         gpu, row = runtime(), max(layout.channels, 1) * FLOAT64.itemsize
         plan, end = plan_for(gpu.machine, layout, operation), _RESULTS[operation & ~MASKED] * row
         self.count = layout.outer * layout.inner
@@ -44,9 +44,10 @@ class Launch:
         """The offset of the counts, which a mask makes the first pass write; otherwise 0."""
         self.shape, self.strides = layout.channel_shape, vector_strides(layout.channel_shape)
         self._results = gpu.pool.shelf(end + row * bool(self.counted))
+        self.mail_bytes = plan.mail_bytes
         self._mail = gpu.pool.shelf(plan.mail_bytes) if plan.mail_bytes else None
         self._operation, self._stamps, self._fixed = operation, gpu.stamps, plan.arguments
-        self._start = gpu.driver.launcher(gpu.kernel(plan.variant), plan.grid)
+        self._start = gpu.driver.launcher(gpu.kernel(plan.variant), plan.grid, stream)
         self._empty = not layout.channels
 
     def queue(self, addresses: list[int], kinds: int, epsilon: Epsilon) -> Block:
@@ -56,14 +57,19 @@ class Launch:
         """
         results = self._results.take()
         mail = results if self._mail is None else self._mail.take()
-        first = results.address
+        self.start(addresses, kinds, epsilon, results.address, mail.address)
+        return results
+
+    def start(
+        self, addresses: list[int], kinds: int, epsilon: Epsilon, results: int, mail: int
+    ) -> None:
+        """Start the kernel, with the caller's memory for its results and for `mail_bytes`."""
         arguments = _CALL.pack(
-            mail.address, next(self._stamps), *addresses, epsilon[0], first,
-            self.counted and first + self.counted, kinds, bool(epsilon[1]), self._operation,
+            mail, next(self._stamps), *addresses, epsilon[0], results,
+            self.counted and results + self.counted, kinds, bool(epsilon[1]), self._operation,
         )  # fmt: skip
         if not self._empty:
             self._start(self._fixed + arguments)
-        return results
 
     def vectors(self, results: Block) -> list[Buffer]:
         first, shape, strides = results.address, self.shape, self.strides

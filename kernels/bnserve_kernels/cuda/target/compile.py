@@ -1,10 +1,6 @@
 """From a kernel's entry point to machine code, and the disk cache that keeps it."""
 
-import contextlib
-import hashlib
-import os
 import re
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -53,23 +49,11 @@ class Cache:
 
     def cubin(self, entry: Entry) -> bytes:
         path = self._folder / f"{entry.name}.cubin"
-        with contextlib.suppress(OSError):
-            digest, _, cubin = path.read_bytes().partition(b"\n")
-            if digest == _digest(cubin):
-                return cubin
-        cubin = assemble(ptx(entry, self._capability), self._capability)
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            handle, temporary = tempfile.mkstemp(dir=self._folder)
-            with os.fdopen(handle, "wb") as file:
-                file.write(_digest(cubin) + b"\n" + cubin)
-            Path(temporary).replace(path)
+        if (cubin := cache.read(path)) is None:
+            cubin = assemble(ptx(entry, self._capability), self._capability)
+            cache.write(path, cubin)
         return cubin
 
 
 def _numba_type(group: Any) -> Any:
     return typeof(group(*(np.dtype(code).type() for code in codes(group))))
-
-
-def _digest(cubin: bytes) -> bytes:
-    return hashlib.sha256(cubin).hexdigest().encode()

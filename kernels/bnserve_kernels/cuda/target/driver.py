@@ -1,6 +1,7 @@
 """The first visible GPU, through CUDA's driver API.
 
-Kernels and allocations go on the legacy default stream, 0, which orders them among threads.
+Allocations go on the legacy default stream, 0, which orders them among threads. So do the kernels
+that use them; one that uses only its caller's memory may go on the caller's stream.
 """
 
 import ctypes
@@ -78,12 +79,12 @@ class Driver:
         self._call(cu.cuFuncSetAttribute, function, limit, self._most_shared)
         return function
 
-    def launcher(self, kernel: Any, grid: Grid) -> Callable[[bytes], None]:
+    def launcher(self, kernel: Any, grid: Grid, stream: int = 0) -> Callable[[bytes], None]:
         """A function that queues `kernel` on its packed arguments."""
         config, context, local = cu.CUlaunchConfig(), self._context, self._arguments
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.machine.threads, 1, 1
-        config.sharedMemBytes = grid.shared_bytes
+        config.sharedMemBytes, config.hStream = grid.shared_bytes, cu.CUstream(stream)
         make_current, launch = cu.cuCtxSetCurrent, cu.cuLaunchKernelEx
 
         def start(arguments: bytes) -> None:

@@ -33,7 +33,7 @@ class Driver:
     def load(self, entry: Entry) -> Any:
         return entry
 
-    def launcher(self, kernel: Any, grid: Grid) -> Callable[[bytes], None]:
+    def launcher(self, kernel: Any, grid: Grid, stream: int = 0) -> Callable[[bytes], None]:
         return functools.partial(self._launch, kernel, grid)
 
     def _launch(self, kernel: Any, grid: Grid, arguments: bytes) -> None:

@@ -1,0 +1,63 @@
+"""A layer's Forward and Backward on the server."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnserve.blocking import Session
+from bnserve.results import Result
+from bnserve.torch.operators import Vectors
+from bnserve.torch.synced import Rounds, like
+from bnserve_kernels.arrays import Array, as_array
+
+_DROPPED = np.empty(0)
+
+
+class Remote:
+    """One call of a layer on its session, with the session's ε and running statistics."""
+
+    result: Result
+
+    def __init__(self, session: Session, rounds: Rounds | None, keep: bool) -> None:
+        self._session, self._rounds, self._keep = session, rounds, keep
+        self.is_synced = rounds is not None
+
+    @property
+    def epsilon(self) -> float | None:
+        """The ε that the server used."""
+        return self.result.saved.statistics.epsilon if self.result.saved else None
+
+    def forward(self, x: Tensor, vectors: Vectors, epsilon: float) -> tuple[Tensor, Array, int]:
+        weight, bias, mean, _ = vectors
+        host = x.cpu()
+        y = torch.empty_like(host)
+        self.result = result = self._session.forward(
+            host,
+            training=mean is None,
+            update=False,
+            scale=np.ones(x.shape[1]) if weight is None else weight.cpu(),
+            bias=np.zeros(x.shape[1]) if bias is None else bias.cpu(),
+            axes=1,
+            keep="server" if self._keep else False,
+            sync=self._rounds.next() if self._rounds else None,
+            out=as_array("y", y),
+        )
+        result.y = _DROPPED  # torch holds x, or recomputes it, and nothing here may hold y.
+        return y.to(x.device), np.stack((result.mean, result.variance)), int(result.count)
+
+    def backward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        statistics: Array,
+        epsilon: float,
+        training: bool,
+        dy: Tensor,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        host = x.cpu()
+        dx, sync = torch.empty_like(host), self._rounds.next() if self._rounds else None
+        sums = self._session.backward(
+            self.result, dy.cpu(), x=host, sync=sync, out=as_array("dx", dx)
+        )
+        return dx.to(x.device), like(weight, sums.dscale), like(bias, sums.dbias)
