@@ -60,7 +60,8 @@ class ReceiptTable:
         self._known: dict[bytes, Receipt | None] = {}
         self._new: dict[bytes, Row] = {}
         self._marks: dict[bytes, Mark] = {}
-        self._settling: set[bytes] = set()
+        self._settling: dict[bytes, int] = {}
+        """For each writer whose receipts are to be dropped, the first number that has one."""
 
     def prefetch(self, keys: Sequence[bytes]) -> None:
         """Look up many receipts at once, ahead of `get`."""
@@ -99,7 +100,7 @@ class ReceiptTable:
         before = self.mark(writer)
         self._marks[writer] = max(before, mark)
         if mark.settled > before.settled:
-            self._settling.add(writer)
+            self._settling.setdefault(writer, before.settled)
         # No earlier than `first_sent` allows, so that `may_have_forgotten` needs no true clock.
         expires = max(self._now, first_sent) + WRITER_SECONDS
         receipt = Receipt(mark.settled.to_bytes(8), answer, details)
@@ -139,8 +140,9 @@ class ReceiptTable:
         return int(self._execute(total, bounds)[0][0] or 0)
 
     def flush(self) -> None:
-        for writer in self._settling:
-            self._delete(NUMBER + writer, number_key(writer, self._marks[writer].settled))
+        # From further back, PostgreSQL would visit every deleted row that it has not yet vacuumed.
+        for writer, first in self._settling.items():
+            self._delete(number_key(writer, first), number_key(writer, self._marks[writer].settled))
         for batch in _batches(list(self._new.values())):
             self._execute(
                 f"INSERT INTO bnserve_receipts VALUES {', '.join([_marks(batch[0])] * len(batch))} "
