@@ -15,6 +15,7 @@ from bnserve_protos.wire.buffers import BufferPool
 from bnserve_protos.wire.frames import CHUNK_BYTES
 
 _SMALL_BYTES = 1 << 20
+_LEAST_WAITERS = 8
 _IDLE_BYTES = 384 << 20
 """For the process itself, which takes about 260 MiB once it has compiled the kernels."""
 
@@ -30,10 +31,10 @@ class Budget:
         self.reserved = 0
         self.held = 0
         self.buffers = BufferPool(min(total // 4, 1 << 30))
-        self.window = min(max(total // 2048, 64 << 10), 4 << 20)
+        self.window = min(max(total // 512, 64 << 10), 32 << 20)
         """What gRPC may queue for one stream. It is outside the budget, so it shrinks with it."""
-        # A call that waits has its first frame and a full window in memory, each about twice.
-        self._places_to_wait = max(total // 4 // (2 * (CHUNK_BYTES + self.window)), 8)
+        self._backlog = 0
+        """What the calls that wait for room have queued outside the budget."""
         self._holdings: OrderedDict[Hashable, tuple[int, Callable[[], None]]] = OrderedDict()
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -44,12 +45,17 @@ class Budget:
         self._make_room(nbytes, reusable=nbytes)
         return True
 
-    async def reserve(self, nbytes: int, patience: float) -> None:
-        """Wait up to `patience` seconds for room, unless it could never fit or too many wait."""
-        if nbytes <= self._ceiling(nbytes) and self._places_to_wait:
+    async def reserve(self, nbytes: int, patience: float, window: int = 0) -> None:
+        """Wait up to `patience` seconds for room, unless it could never fit or too many wait.
+
+        `window` is what the call's channel may queue meanwhile.
+        """
+        backlog = 2 * (CHUNK_BYTES + window)  # Its first frame and the window, each about twice.
+        may_wait = self._backlog + backlog <= max(self.total // 4, _LEAST_WAITERS * backlog)
+        if nbytes <= self._ceiling(nbytes) and may_wait:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    return await self._wait_for(nbytes)
+                    return await self._wait_for(nbytes, backlog)
         raise ResourceExhausted(
             f"the call needs {nbytes} bytes, and the server's memory budget of {self.total} "
             f"(--memory-budget) has room for {max(self._ceiling(nbytes) - self.reserved, 0)}",
@@ -90,14 +96,14 @@ class Budget:
         self.reserved += nbytes
         return nbytes
 
-    async def _wait_for(self, nbytes: int) -> None:
-        self._places_to_wait -= 1
+    async def _wait_for(self, nbytes: int, backlog: int) -> None:
+        self._backlog += backlog
         try:
             while not self.try_reserve(nbytes):
                 self._waiters.append(asyncio.get_running_loop().create_future())
                 await self._waiters[-1]
         finally:
-            self._places_to_wait += 1
+            self._backlog -= backlog
 
     def _ceiling(self, nbytes: int) -> int:
         """Large calls leave a little over, so that stalled ones cannot keep small ones out."""

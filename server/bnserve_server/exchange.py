@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
@@ -16,7 +16,9 @@ from bnserve_server.metrics import COMMIT, QUEUE, Metrics
 
 T = TypeVar("T")
 Later = Callable[[], Awaitable[None]] | None
-"""What is left of a call once its place in the order of writes is fixed, if anything is."""
+"""The part of a handler that waits for its commit, if any. It runs after the write is queued."""
+
+_TURN_SECONDS = 0.002
 
 
 class Exchange(Reader):
@@ -51,7 +53,7 @@ class Exchange(Reader):
     async def reserve(self, nbytes: int) -> None:
         if not self._budget.try_reserve(nbytes):
             began = perf_counter()
-            await self._budget.reserve(nbytes, self._patience)
+            await self._budget.reserve(nbytes, self._patience, self._window())
             self._metrics.phases.observe(QUEUE, perf_counter() - began)
         self._reserved += nbytes
 
@@ -78,7 +80,7 @@ class Exchange(Reader):
         await self.reserve(3 * nbytes)
 
     async def receive(self, but: pb.Tensor | None = None) -> bool:
-        """Wait for the inputs. True if `but`, the last, is left to come through `advance`."""
+        """Receive the input tensors. Return True if `but` is still arriving; see `advance`."""
         return False
 
     async def advance(self) -> int:
@@ -100,6 +102,19 @@ class Exchange(Reader):
     def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
         """A function that sends `array` up to a given byte. Only where `receive` gave True."""
         raise NotImplementedError
+
+    def _window(self) -> int:
+        """Return how much more of the client's data may be queued while the call waits."""
+        return 0
+
+    async def paced(self, items: Iterable[T]) -> AsyncIterator[T]:
+        """Yield `items`, and now and then let other calls have the event loop."""
+        turn_ends = perf_counter() + _TURN_SECONDS
+        for item in items:
+            yield item
+            if perf_counter() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = perf_counter() + _TURN_SECONDS
 
     async def committed(self, write: asyncio.Future[T]) -> T:
         began = perf_counter()

@@ -31,11 +31,14 @@ def examples(id):
     settings = {"channels": {"sizes": [3]}}
     layers = [{"name": "default", "settings": settings, "state": given}]
     write = {"session": session, "request_id": id}
+    observations = [{"layer": "default", "channels": 3, "batches": 1, "count": {"each": 5}}]
+    many = {"model": VICTIM, "observations": observations, "moments": inline(np.ones(6))}
     return [
         {"forward": {"x": x}},
         {"forward": {"x": x, "scale": vector, "mask": inline([True, False]), **given}},
         {"forward": {"x": x, "training": True, "keep": True, **write}},
         {"forward": {"x": x, "training": True, "sync": sync, **write}},
+        {"forward": {"x": x, "session": session, "known_version": 0}},
         {"forward": {"x": x, "update": True, **write}},
         {"backward": {"x": x, "dy": x, **given}},
         {"backward": {"x": x, "dy": x, "training": True, "sums": sums, **given}},
@@ -49,6 +52,7 @@ def examples(id):
         {"delete_session": {"session": {"model": VICTIM, "layer": "other"}}},
         {"observe": {"x": x, "return_session": True, **write}},
         {"observe": {"moments": moments, **write}},
+        {"observe_many": many},
         {"merge": {"session": session, "sync": sync, "moments": moments}},
         {"merge": {"session": session, "sync": sync, "sums": sums}},
         {"get_model": {"model": model}},

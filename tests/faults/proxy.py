@@ -1,33 +1,47 @@
-"""A loopback TCP proxy that cuts connections and drops replies."""
+"""A loopback TCP proxy that cuts connections, drops replies and adds delay."""
 
 import contextlib
 import math
+import os
+import queue
 import random
 import socket
 import threading
+import time
 from collections import Counter
 
 
 class Proxy:
     """Sends each connection to one of `servers`, which may restart meanwhile."""
 
-    def __init__(self, *servers):
+    def __init__(self, *servers, direct=False, delay=0):
+        """Clients stay on gRPC, unless `direct` has it relay the servers' --direct ports too.
+
+        It then listens on a loopback address of its own, as a client dials those on the same host.
+        `delay` is the seconds that it adds each way.
+        """
         self.faults = Counter()
         """How often a planned cut, or a drop, met real traffic."""
-        self._servers = servers
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.sent = 0
+        """The bytes that have been passed on to the servers."""
         self._sockets, self._ending = set(), set()
-        self._allowance = math.inf
+        self._allowance, self._delay = math.inf, delay
         self._dropping = False
-        threading.Thread(target=self._accept, daemon=True).start()
+        host = "127." + ".".join(str(1 + byte % 254) for byte in os.urandom(3))
+        self._listeners = []
+        self.address = self._listen(
+            host if direct else "127.0.0.1", 0, lambda: random.choice(servers).address
+        )
+        for address in {server.options["direct"] for server in servers} if direct else ():
+            self._listen(host, int(address.rpartition(":")[2]), lambda address=address: address)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        _hang_up(self._listener)
-        self._listener.close()
+        _hang_up(*self._listeners)
+        for listener in self._listeners:
+            listener.close()
         self.cut()
 
     def cut(self):
@@ -46,14 +60,19 @@ class Proxy:
         """Until the next cut, requests reach the server and nothing comes back."""
         self._dropping = True
 
-    def _accept(self):
+    def _listen(self, host, port, choose):
+        self._listeners.append(listener := socket.create_server((host, port)))
+        threading.Thread(target=self._accept, args=(listener, choose), daemon=True).start()
+        return f"{host}:{listener.getsockname()[1]}"
+
+    def _accept(self, listener, choose):
         with contextlib.suppress(OSError):
             while True:
-                near, _ = self._listener.accept()
-                threading.Thread(target=self._relay, args=(near,), daemon=True).start()
+                near, _ = listener.accept()
+                threading.Thread(target=self._relay, args=(near, choose()), daemon=True).start()
 
-    def _relay(self, near):
-        host, _, port = random.choice(self._servers).address.rpartition(":")
+    def _relay(self, near, address):
+        host, _, port = address.rpartition(":")
         with near, contextlib.suppress(OSError), socket.create_connection((host, port)) as far:
             # With the server down, the kernel may give this socket its port, and join it to itself.
             if far.getsockname() == far.getpeername():
@@ -61,15 +80,18 @@ class Proxy:
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._sockets |= {near, far}
-            replies = threading.Thread(target=_pump, args=(far, near, self._reply), daemon=True)
+            replies = threading.Thread(
+                target=self._pump, args=(far, near, self._reply), daemon=True
+            )
             replies.start()
-            _pump(near, far, self._request)
+            self._pump(near, far, self._request)
             replies.join()
             self._sockets -= {near, far}
 
     def _request(self, far, data):
         allowance, self._allowance = self._allowance, self._allowance - len(data)
         far.sendall(data[: max(min(len(data), allowance), 0)])
+        self.sent += len(data)
         if allowance < len(data):
             self.faults["cut"] += 1
             self.cut()
@@ -80,12 +102,32 @@ class Proxy:
         else:
             near.sendall(data)
 
+    def _pump(self, source, target, deliver):
+        pieces = _delayed(source, self._delay) if self._delay else _received(source)
+        with contextlib.suppress(OSError):
+            for data in pieces:
+                deliver(target, data)
+        _hang_up(source, target)
 
-def _pump(source, target, deliver):
+
+def _received(source):
     with contextlib.suppress(OSError):
         while data := source.recv(1 << 18):
-            deliver(target, data)
-    _hang_up(source, target)
+            yield data
+
+
+def _delayed(source, seconds):
+    under_way = queue.SimpleQueue()
+
+    def receive():
+        for data in _received(source):
+            under_way.put((time.monotonic() + seconds, data))
+        under_way.put(None)
+
+    threading.Thread(target=receive, daemon=True).start()
+    for due, data in iter(under_way.get, None):
+        time.sleep(max(due - time.monotonic(), 0))
+        yield data
 
 
 def _hang_up(*sockets):

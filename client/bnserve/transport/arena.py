@@ -12,23 +12,27 @@ import numpy as np
 from bnserve_kernels.arrays import Array
 from bnserve_protos.wire import buffers
 
+Block = tuple[int, int]
+"""The start and the end of some pages."""
+
 
 class Arena:
     """First fit, so that use stays low in the segment: the server counts it up to the top."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self._start = _address(np.frombuffer(memory, np.uint8))
-        self._blocks: list[tuple[int, int]] = []
+        self.bytes = np.frombuffer(memory, np.uint8)
+        self._start = self.bytes.ctypes.data
+        self._blocks: list[Block] = []
         # Appended to by finalizers, which may run anywhere and so must take no lock.
-        self._freed: deque[tuple[int, int]] = deque()
+        self._freed: deque[Block] = deque()
         self._lock = threading.Lock()
         self._is_open = True
         self._touched = self._recent = 0
         self._next_trim = time.monotonic() + buffers.IDLE_SECONDS
 
-    def allocate(self, nbytes: int) -> Array | None:
-        """Bytes that are free again once every view of them is gone. None if there is no room."""
+    def reserve(self, nbytes: int) -> Block | None:
+        """Take room for `nbytes` until `free`. Returns None if there is none."""
         size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._collect()
@@ -37,20 +41,30 @@ class Arena:
                 if taken - start >= size:
                     break
                 start = end
-            if not self._is_open or not 0 < size <= len(self._memory) - start:
+            if not self._is_open or not 0 < size <= len(self.bytes) - start:
                 return None
             block = start, start + size
             bisect.insort(self._blocks, block)
-            self._recent = max(self._recent, start + size)
-            self._touched = max(self._touched, self._recent)
-        return buffers.lease(
-            memoryview(self._memory)[start : start + nbytes], self._freed.append, block
-        )
+            if start + size > self._recent:
+                self._recent = start + size
+                self._touched = max(self._touched, self._recent)
+        return block
+
+    def free(self, block: Block) -> None:
+        self._freed.append(block)
+
+    def allocate(self, nbytes: int) -> Array | None:
+        """Return bytes that are free again once every view of them is gone, if there is room."""
+        if (block := self.reserve(nbytes)) is None:
+            return None
+        return buffers.lease(self.bytes.data[block[0] : block[0] + nbytes], self.free, block)
 
     def offset_of(self, array: Array) -> int | None:
-        """Where a dense array starts, if it lies here."""
-        offset = _address(array) - self._start
-        return offset if 0 <= offset < len(self._memory) else None
+        """Return where a dense array starts, if it lies here."""
+        if array.base is None:
+            return None
+        offset = array.ctypes.data - self._start
+        return offset if 0 <= offset < len(self.bytes) else None
 
     @property
     def is_due_a_trim(self) -> bool:
@@ -80,7 +94,3 @@ class Arena:
     def _collect(self) -> None:
         while self._freed:
             self._blocks.remove(self._freed.popleft())
-
-
-def _address(array: Array) -> int:
-    return array.ctypes.data

@@ -17,7 +17,7 @@ from bnserve_kernels.errors import Error, FailedPrecondition, Unavailable
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.channel import STREAM_METHOD
-from bnserve_protos.wire.sockets import FrameSocket
+from bnserve_protos.wire.sockets import DIRECT_CHUNK_BYTES, FrameSocket
 
 _NO_CHUNK = memoryview(b"")
 _STATUS_SECONDS = 0.5
@@ -29,6 +29,9 @@ class Channel(Protocol):
 
     One thread at a time may use it, but any may `wake` or `cancel` it.
     """
+
+    chunk_bytes: int
+    """How much of a tensor to send in one frame."""
 
     @property
     def chunk_left(self) -> int:
@@ -70,6 +73,7 @@ class GrpcChannel:
     of its locks held for ever.
     """
 
+    chunk_bytes = frames.CHUNK_BYTES
     is_writing = False
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -161,6 +165,8 @@ class GrpcChannel:
 
 class DirectChannel:
     """Frames on a socket, with chunks read into and written from the tensors' own memory."""
+
+    chunk_bytes = DIRECT_CHUNK_BYTES
 
     def __init__(self, sock: socket.socket, stream: GrpcChannel) -> None:
         """The `stream` that offered the socket stays open, and says why that has closed."""

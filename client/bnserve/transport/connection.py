@@ -14,9 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
-
-from bnserve.transport import ordering, retry
+from bnserve.transport import copying, ordering, retry
 from bnserve.transport.call import Answer, Call
 from bnserve.transport.channels import DirectChannel, GrpcChannel
 from bnserve.transport.dialer import Dialer
@@ -166,7 +164,7 @@ class Connection:
         spec = spec_of(array)
         small = spec.nbytes <= INLINE_BYTES
         copy = spec.view(bytearray(spec.nbytes) if small else self.allocate(spec.nbytes))
-        np.copyto(copy, array)
+        copying.copy(copy, array)
         return copy
 
     def close(self) -> None:

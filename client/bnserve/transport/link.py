@@ -151,13 +151,14 @@ class Link:
 
     def _place(self, call: Call) -> bytes:
         self.sending = call
-        placement = Placement(call, self._pool)
-        places, chunked = placement.place_inputs(self.arena)
+        placement = Placement(call, self._pool, self.arena)
+        places, chunked = placement.place_inputs()
         if call.id not in self._awaited:
+            placement.free()
             return b""  # Its caller has given up, and may have changed its arrays.
         self._placements[call.id] = placement
         for raw in chunked:
-            self._chunks += frames.chunks(raw)
+            self._chunks += frames.chunks(raw, self.channel.chunk_bytes)
         return frames.item(call.body + places.SerializeToString())
 
     def _is_due_a_trim(self) -> bool:
@@ -202,7 +203,7 @@ class Link:
         if (call := self._awaited.get(id)) is None:
             return self._pool.take(size).data
         if id not in self._placements:
-            self._placements[id] = Placement(call, self._pool)
+            self._placements[id] = Placement(call, self._pool, self.arena)
         if self._arriving is None:
             self._placements[id].expect_chunk(frame.attachment_size, size)
         return self._placements[id].chunk
@@ -214,15 +215,16 @@ class Link:
             return
         self.has_answered = True
         placement = self._placements.pop(id, None)
-        if reply.HasField("failure"):
-            self._settle(id, errors.from_failure(reply.failure))
-            return
         if kept := reply.forward.kept:
             self._kept.add(kept)
-        if id in self._awaited:
+        if reply.HasField("failure"):
+            self._settle(id, errors.from_failure(reply.failure))
+        elif id in self._awaited:
             self._settle(id, Answer(reply, placement.outputs() if placement else ()))
         elif kept:
             self._released.append(kept)
+        if placement:
+            placement.free()
 
     def _open(self, reply: pb.Reply) -> None:
         if reply.HasField("failure"):

@@ -10,9 +10,9 @@ KEEPALIVE_MS = 20_000
 
 OPTIONS: list[tuple[str, int | str]] = [
     # A fixed window bounds what a stream can queue in the other's memory, which gRPC's own
-    # estimate of the bandwidth-delay product does not.
+    # estimate of the bandwidth-delay product does not. The server's follows its memory budget.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 64 << 20),
     ("grpc.http2.max_frame_size", 2 << 20),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),

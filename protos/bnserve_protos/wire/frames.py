@@ -15,7 +15,7 @@ from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 
 CHUNK_BYTES = 1 << 20
-"""The most that a frame carries of an attachment."""
+"""The most that a gRPC message carries of an attachment."""
 BATCH_BYTES = 60 << 10
 """Of small calls or replies in a frame: enough to spread its cost, yet keep both ends busy."""
 
@@ -54,9 +54,9 @@ def parse(kind: type[AnyMessage], data: bytes) -> AnyMessage:
         raise invalid("message", f"a valid {kind.__name__}", f"{len(data)} other bytes") from None
 
 
-def chunks(raw: Array) -> Iterator[memoryview]:
+def chunks(raw: Array, size: int) -> Iterator[memoryview]:
     view = raw.data
-    return (view[start : start + CHUNK_BYTES] for start in range(0, len(view), CHUNK_BYTES))
+    return (view[start : start + size] for start in range(0, len(view), size))
 
 
 @functools.lru_cache(maxsize=1024)

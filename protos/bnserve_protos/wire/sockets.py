@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 HEADER = struct.Struct("<II")
 """The lengths of a frame's message and of its chunk."""
+DIRECT_CHUNK_BYTES = 2 << 20
 SECRET_BYTES = 32
 """The length of a ticket, and of the proof that answers it."""
 UNIX_PREFIX = "bnserve-"

@@ -8,7 +8,7 @@ import numpy as np
 
 import bnserve_kernels as kernels
 from bnserve_kernels import running
-from bnserve_kernels.arrays import Vector
+from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.errors import ResourceExhausted, invalid
 from bnserve_kernels.results import Count, Moments, Normalized, reshaped
 from bnserve_kernels.running import State
@@ -17,6 +17,7 @@ from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
+from bnserve_server.metrics import KERNEL
 from bnserve_server.operations import inputs
 from bnserve_server.updates import Pending
 
@@ -202,23 +203,26 @@ class _Forward:
             self.response.kept = self.core.kept.add(x.x, self.call.owner)
 
 
-async def infer_alike(
-    core: Core, call: Exchange, request: pb.ForwardRequest, data: bytearray
-) -> bool:
-    """Normalize in place the elements of many small batches, each like the x of `request`.
-
-    That is a plain inference which has just succeeded. False if this cannot be done as it was.
-    """
-    session = await core.sessions.get(request.session)
-    job = _Forward(core, call, request, pb.ForwardResponse(), session)
-    x, state = job.input, session.state
-    if x.is_rearranged or state.version != request.known_version:
-        return False
-    await call.reserve(3 * len(data) + x.working)
-    await x.normalize_rows(
-        x.rows(np.frombuffer(data, np.uint8)), job.options(state.mean, state.variance, state)
-    )
-    return True
+def infer_rows(core: Core, session: Record, x: Array, outer: int, out: Array | None) -> Array:
+    """Run a checked inference on small batches, held as (batches·outer, channels, inner)."""
+    began, state, settings = perf_counter(), session.state, session.settings
+    if core.drift.is_due(session):
+        batch = reshaped(kernels.moments(x[:outer]), settings.channels)
+        core.drift.record(session, batch, perf_counter() - began)
+    vectors = state.mean, state.variance, state.scale, state.bias
+    mean, variance, scale, bias = vectors if state.mean.ndim == 1 else map(np.ravel, vectors)
+    y = kernels.forward(
+        x,
+        mean=mean,
+        variance=variance,
+        scale=scale,
+        bias=bias,
+        epsilon=settings.epsilon,
+        epsilon_outside=settings.epsilon_outside,
+        out=out,
+    ).y
+    core.metrics.phases.observe(KERNEL, perf_counter() - began)
+    return y
 
 
 def _updates(request: pb.ForwardRequest) -> bool:

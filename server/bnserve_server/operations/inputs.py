@@ -133,7 +133,7 @@ class Input:
         return out
 
     def rows(self, raw: Array) -> Array:
-        """The bytes of x, or of several like it, as (outer, channels, inner)."""
+        """View the bytes of x as (outer, channels, inner)."""
         return raw.view(self.spec.dtype).reshape(-1, self.layout.channels, self.layout.inner)
 
     async def normalize_rows(self, rows: Array, options: dict[str, Any]) -> Normalized:

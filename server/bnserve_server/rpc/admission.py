@@ -12,7 +12,7 @@ from bnserve_kernels.errors import Error, ResourceExhausted, Unavailable
 from bnserve_protos.wire import errors
 from bnserve_server import limits
 from bnserve_server.core import Core
-from bnserve_server.rpc.tokens import Tokens
+from bnserve_server.rpc.auth import Tokens
 from bnserve_server.series import Labels
 
 Context = grpc.aio.ServicerContext[bytes, bytes]

@@ -10,7 +10,7 @@ import grpc
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
-from bnserve_protos.wire.sockets import FrameSocket
+from bnserve_protos.wire.sockets import DIRECT_CHUNK_BYTES, FrameSocket
 from bnserve_server.metrics import Metrics
 from bnserve_server.rpc.admission import Context
 from bnserve_server.rpc.watchdog import Watchdog
@@ -23,6 +23,9 @@ _NO_CHUNK = memoryview(b"")
 
 class Channel(Protocol):
     """Moves one stream's frames. One task may read while another writes."""
+
+    chunk_bytes: int
+    """How much of a tensor to send in one frame."""
 
     @property
     def chunk_left(self) -> int:
@@ -43,6 +46,8 @@ class Channel(Protocol):
 
 class GrpcChannel:
     """Frames as the messages of the gRPC call itself."""
+
+    chunk_bytes = frames.CHUNK_BYTES
 
     def __init__(
         self, context: Context, check_size: Callable[[int], None], metrics: Metrics
@@ -78,6 +83,8 @@ class GrpcChannel:
 
 class DirectChannel:
     """Frames on a socket, with chunks read into and written from the tensors' own memory."""
+
+    chunk_bytes = DIRECT_CHUNK_BYTES
 
     def __init__(self, socket: FrameSocket, watchdog: Watchdog, metrics: Metrics) -> None:
         """The `watchdog` times each wait in the middle of a frame."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
-from bnserve_server.rpc.channels import GONE, Channel
+from bnserve_server.rpc.channels import GONE, Channel, DirectChannel
 from bnserve_server.rpc.watchdog import Watchdog
 
 
@@ -20,6 +20,14 @@ class Inbox:
         self._channel, self._watchdog, self._inspect, self._end = channel, watchdog, inspect, end
         self._early: pb.StreamRequest | None = None
         self._finished = False
+
+    @property
+    def chunk_left(self) -> int:
+        return self._channel.chunk_left
+
+    @property
+    def is_direct(self) -> bool:
+        return isinstance(self._channel, DirectChannel)
 
     def move_to(self, channel: Channel) -> None:
         self._channel = channel

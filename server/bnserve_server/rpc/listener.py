@@ -14,10 +14,11 @@ from bnserve_protos.wire import channel
 from bnserve_server.core import Core
 from bnserve_server.rpc import open_inference, stream
 from bnserve_server.rpc.admission import Admission, Context
+from bnserve_server.rpc.auth import Guard, Tokens
 from bnserve_server.rpc.direct import DirectListener
-from bnserve_server.rpc.table import BATCH_NORM, METHODS, SESSIONS, reported
+from bnserve_server.rpc.fast_inference import FastInference
+from bnserve_server.rpc.methods import BATCH_NORM, METHODS, SESSIONS, reported
 from bnserve_server.rpc.tls import Certificates
-from bnserve_server.rpc.tokens import Guard, Tokens
 from bnserve_server.rpc.unary import Unary
 
 _Health = health_pb2.HealthCheckResponse
@@ -31,6 +32,7 @@ class Listener:
         self.is_serving = False
         self._config = config = core.config
         self._admission = Admission(core, Tokens(config))
+        self._fast = FastInference(core)
         self._health = health.aio.HealthServicer()
         guards = (
             [Guard(self._admission.tokens, self._refusal)]
@@ -82,7 +84,7 @@ class Listener:
         reflection.enable_server_reflection(listed, self._server)
 
     async def _serve_stream(self, context: Context, labels: object) -> Error | None:
-        return await stream.Stream(self._admission, self._direct, context).serve()
+        return await stream.Stream(self._admission, self._direct, self._fast, context).serve()
 
     def _require_guard(self, address: str, certificates: Certificates | None) -> None:
         config = self._config

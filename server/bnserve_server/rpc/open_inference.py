@@ -2,7 +2,7 @@
 
 from bnserve_protos.inference import open_inference_pb2 as oip
 from bnserve_server.operations import open_inference
-from bnserve_server.rpc.table import Method, never
+from bnserve_server.rpc.methods import Method, never
 
 METHODS = [
     Method(

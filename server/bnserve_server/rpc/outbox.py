@@ -28,6 +28,10 @@ class Outbox:
         """The channel, unless it is in the middle of a frame."""
         return None if self._draining else self._channel
 
+    @property
+    def chunk_bytes(self) -> int:
+        return self._channel.chunk_bytes
+
     def move_to(self, channel: Channel) -> None:
         self._channel = channel
 

@@ -31,13 +31,16 @@ class SharedMemory:
         return [self._segment.fd] if self._segment else []
 
     def view(self, name: str, place: pb.Attachment) -> Array:
-        size = len(self._segment.memory) if self._segment else 0
-        start, end = place.shared_offset, place.shared_offset + place.size
-        if self._segment is None or end > size:
+        segment, start, nbytes = self._segment, place.shared_offset, place.size
+        size, end = len(segment.memory) if segment else 0, start + nbytes
+        if segment is None or end > size:
             expected = f"a place within the stream's {size} bytes of shared memory"
             raise invalid(name, expected, f"bytes {start} to {end}")
-        self._count(max(self._top, end))
-        return np.frombuffer(self._segment.memory, np.uint8, place.size, start)
+        if end > self._top or self._is_evicted:
+            self._count(max(self._top, end))
+        elif self._top:
+            self._core.budget.touch(self)
+        return np.frombuffer(segment.memory, np.uint8, nbytes, start)
 
     def shrink(self, top: int) -> None:
         """The client frees the pages itself, and is believed only as far as they are gone."""

@@ -11,16 +11,16 @@ from bnserve_kernels.errors import Error, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors
 from bnserve_protos.wire.sockets import FrameSocket
-from bnserve_server.rpc import batching
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
 from bnserve_server.rpc.channels import GONE, DirectChannel, GrpcChannel
 from bnserve_server.rpc.direct import DirectListener
+from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.inbox import Inbox
+from bnserve_server.rpc.methods import BATCH_NORM, METHODS, reported
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.reply import Reply
 from bnserve_server.rpc.shared import SharedMemory
 from bnserve_server.rpc.stream_call import StreamCall, StreamState
-from bnserve_server.rpc.table import BATCH_NORM, METHODS, reported
 from bnserve_server.rpc.watchdog import Watchdog
 
 LABELS = "bidi_stream", BATCH_NORM, "Stream"
@@ -36,7 +36,10 @@ _HEARTBEAT = pb.StreamResponse(heartbeat=True).SerializeToString()
 
 
 class Stream:
-    def __init__(self, admission: Admission, listener: DirectListener, context: Context) -> None:
+    def __init__(
+        self, admission: Admission, listener: DirectListener, fast: FastInference, context: Context
+    ) -> None:
+        self._fast = fast
         self._admission, self._listener, self._context = admission, listener, context
         self._core = core = admission.core
         self._loop = asyncio.get_running_loop()
@@ -90,15 +93,21 @@ class Stream:
                     await outbox.next_frame_sent()
                 if self._draining or self._ended.done():
                     return
-                started += 1
-                reply = await self._start(calls[started - 1], is_last=started == len(calls))
+                call, field = calls[started], calls[started].WhichOneof("request") or ""
+                is_repeat = field == "forward" and call.forward.HasField("known_version")
+                if is_repeat and (count := await self._fast.answer(state, calls, started)):
+                    started += count
+                else:
+                    started += 1
+                    reply = await self._start(call, field, is_last=started == len(calls))
+                    if is_repeat and reply.message.HasField("forward"):
+                        await self._fast.learn(reply.call, call.forward, reply.message.forward)
                 if started < len(calls):
-                    started += await batching.answer_alike(state, reply, calls, started)
                     await self._take_turns()
             # A direct channel waits for the event loop whenever its buffer is empty.
-            if len(calls) > 1 or not self._direct:
+            if len(calls) > 1 or not inbox.is_direct:
                 await self._take_turns(is_due=len(calls) > 1)
-        while unanswered:
+        while unanswered or outbox.unsent_bytes:
             await outbox.next_frame_sent()
         self._end(None)
 
@@ -126,39 +135,41 @@ class Stream:
     def _count_sent(self) -> None:
         self._core.metrics.sent[LABELS] += 1
 
-    async def _start(self, request: pb.Call, is_last: bool) -> Reply:
-        field = request.WhichOneof("request") or ""
-        call = StreamCall(self._state, request, is_last, self._writable)
-        reply = Reply(self._state, call, field, request)
+    async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
+        method, request = METHODS.get(field), getattr(message, field, None)
+        call = StreamCall(self._state, message, is_last, self._writable)
+        reply = Reply(self._state, call, method, message.id)
         if self._wants_heartbeat and self._heartbeat is None:
             self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
         try:
-            if method := METHODS.get(field):
+            if method:
                 response = getattr(reply.message, field)
                 response.SetInParent()
-                if later := await method.start(self._core, call, getattr(request, field), response):
-                    self._spawn(self._finish(reply, later))
+                if later := await method.start(self._core, call, request, response):
+                    self._spawn(self._finish(reply, request, later))
                     return reply
             else:
-                self._open(request, reply.message.open)
+                self._open(message, reply.message.open)
         except Exception as cause:
-            self._fail(reply, cause)
+            self._fail(reply, request, cause)
         else:
             reply.send(flush=is_last)
         return reply
 
-    async def _finish(self, reply: Reply, later: Callable[[], Awaitable[None]]) -> None:
+    async def _finish(
+        self, reply: Reply, request: Any, later: Callable[[], Awaitable[None]]
+    ) -> None:
         try:
             await later()
         except Exception as cause:
-            self._fail(reply, cause)
+            self._fail(reply, request, cause)
         else:
             reply.send(flush=len(self._state.unanswered) == 1)
 
-    def _fail(self, reply: Reply, cause: Exception) -> None:
+    def _fail(self, reply: Reply, request: Any, cause: Exception) -> None:
         # What has ended the stream is not this call's failure: the client will send it again.
         if not self._ended.done():
-            reply.fail(cause)
+            reply.fail(cause, request)
 
     def _open(self, request: pb.Call, response: pb.OpenResponse) -> None:
         if not request.HasField("open"):
@@ -217,9 +228,10 @@ class Stream:
 
     async def _end_when_quiet(self) -> None:
         """Ranks that wait for others do not hold up the end: their shards are in the store."""
-        while any(not reply.call.is_parked for reply in self._state.unanswered):
+        outbox, unanswered = self._state.outbox, self._state.unanswered
+        while outbox.unsent_bytes or any(not reply.call.is_parked for reply in unanswered):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._state.outbox.next_frame_sent(), _DRAIN_POLL_SECONDS)
+                await asyncio.wait_for(outbox.next_frame_sent(), _DRAIN_POLL_SECONDS)
         self._end(shutting_down())
 
     def _end_with(self, cause: Exception) -> None:

@@ -68,29 +68,28 @@ class StreamCall(Exchange):
     async def admit(
         self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
     ) -> None:
-        places = self._message.attachments
+        places = self._message.attachments[:]
         if output and self._message.HasField("output"):
             self._output = self._place_output(output)
         elif spare and spare.HasField("attachment") and not self.is_shared(spare):
             self._spare = spare.attachment
         elif output:
             working += 3 * output.nbytes if not places else output.nbytes
-        if not places:
-            await self.reserve(working)
-            return
-
-        chunked = [at for at, place in enumerate(places) if not place.HasField("shared_offset")]
+        config = self._stream.core.config
+        chunked: deque[int] = deque()
+        for index, place in enumerate(places):
+            if (size := place.size) > config.max_tensor_bytes:
+                raise limits.exceeded(config, "max_tensor_bytes", f"an attachment of {size} bytes")
+            working += _BYTES_AN_ATTACHMENT
+            if size and not place.HasField("shared_offset"):
+                working += size
+                chunked.append(index)
         if chunked and not self._is_last:
             raise invalid(
                 "attachments", "chunks for only the last call of a frame", "an earlier one"
             )
-        config = self._stream.core.config
-        if (largest := max(place.size for place in places)) > config.max_tensor_bytes:
-            raise limits.exceeded(config, "max_tensor_bytes", f"an attachment of {largest} bytes")
-        working += _BYTES_AN_ATTACHMENT * len(places)
-        await self.reserve(working + sum(places[at].size for at in chunked))
-        self.attachments = [self._place(place) for place in places]
-        self._awaited = deque(at for at in chunked if places[at].size)
+        await self.reserve(working)
+        self.attachments, self._awaited = list(map(self._place, places)), chunked
 
     async def admit_reply(self, nbytes: int) -> None:
         """Nothing: chunks are cut from the arrays themselves."""
@@ -145,6 +144,9 @@ class StreamCall(Exchange):
         message.MergeFromString(spec.header)
         message.attachment, send = self.writer.begin(spec.raw(array))
         return send
+
+    def _window(self) -> int:
+        return 0 if self._stream.inbox.is_direct else self._budget.window
 
     def _place(self, place: pb.Attachment) -> Array:
         if not place.HasField("shared_offset"):
@@ -201,7 +203,7 @@ class _Sender(StreamWriter):
 
         def send(end: int) -> None:
             nonlocal sent
-            for chunk in frames.chunks(raw[sent:end]):
+            for chunk in frames.chunks(raw[sent:end], self._outbox.chunk_bytes):
                 head = pb.StreamResponse(chunk_id=self._id, attachment_size=0 if sent else len(raw))
                 self._outbox.add(head.SerializeToString(), chunk)
                 sent += len(chunk)

@@ -13,7 +13,7 @@ from bnserve_protos.wire.tensors import Spec
 from bnserve_server.exchange import Exchange
 from bnserve_server.metrics import RECEIVE, SEND
 from bnserve_server.rpc.admission import Admission, Context, send_headers
-from bnserve_server.rpc.table import Method, reported
+from bnserve_server.rpc.methods import Method, reported
 from bnserve_server.series import Labels
 
 _COPIES = 4

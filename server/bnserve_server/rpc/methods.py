@@ -51,33 +51,37 @@ def never(request: Message) -> bool:
 
 
 def _method(
-    service: str, handler: Callable[..., Awaitable[Later]], writes: Callable[[Any], bool]
+    service: str,
+    field: str,
+    handler: Callable[..., Awaitable[Later]],
+    writes: Callable[[Any], bool],
 ) -> Method:
-    name = handler.__name__.title().replace("_", "")
+    name = field.title().replace("_", "")
     request, response = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
     return Method(service, name, request, response, handler, writes)
 
 
 METHODS = {
-    handler.__name__: _method(service, handler, writes)
-    for service, handler, writes in (
-        (BATCH_NORM, forward.forward, forward.writes),
-        (BATCH_NORM, backward.backward, backward.writes),
-        (BATCH_NORM, moments.moments, never),
-        (BATCH_NORM, moments.moments_backward, never),
-        (SESSIONS, sessions.create_session, never),  # It asks, if the session is absent.
-        (SESSIONS, sessions.get_session, never),
-        (SESSIONS, listings.list_sessions, never),
-        (SESSIONS, sessions.update_session, always),
-        (SESSIONS, sessions.delete_session, always),
-        (SESSIONS, moments.observe, always),
-        (SESSIONS, observe_many.observe_many, always),
-        (SESSIONS, moments.merge, always),
-        (SESSIONS, models.get_model, never),
-        (SESSIONS, listings.list_models, never),
-        (SESSIONS, models.set_model, always),
-        (SESSIONS, models.copy_model, always),
-        (SESSIONS, models.delete_model, always),
+    field: _method(service, field, handler, writes)
+    for service, field, handler, writes in (
+        (BATCH_NORM, "forward", forward.forward, forward.writes),
+        (BATCH_NORM, "backward", backward.backward, backward.writes),
+        (BATCH_NORM, "moments", moments.moments, never),
+        (BATCH_NORM, "moments_backward", moments.moments_backward, never),
+        # It asks for the right to write only if the session is absent.
+        (SESSIONS, "create_session", sessions.create_session, never),
+        (SESSIONS, "get_session", sessions.get_session, never),
+        (SESSIONS, "list_sessions", listings.list_sessions, never),
+        (SESSIONS, "update_session", sessions.update_session, always),
+        (SESSIONS, "delete_session", sessions.delete_session, always),
+        (SESSIONS, "observe", moments.observe, always),
+        (SESSIONS, "observe_many", observe_many.observe_many, always),
+        (SESSIONS, "merge", moments.merge, always),
+        (SESSIONS, "get_model", models.get_model, never),
+        (SESSIONS, "list_models", listings.list_models, never),
+        (SESSIONS, "set_model", models.set_model, always),
+        (SESSIONS, "copy_model", models.copy_model, always),
+        (SESSIONS, "delete_model", models.delete_model, always),
     )
 }
 """By the name of their field in a stream's Call."""

@@ -1,0 +1,195 @@
+"""The fast path for an inference that repeats an earlier one with other elements.
+
+The first such request takes the general path, which checks everything that the rest have in common
+with it. Small ones that sit together in a frame then share one kernel. Inference works element by
+element, so each gets the bits that it would have got alone.
+"""
+
+import functools
+from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from bnserve_kernels.arrays import Array, DType
+from bnserve_kernels.errors import Error
+from bnserve_protos import v1 as pb
+from bnserve_protos.wire import frames, tensors
+from bnserve_protos.wire.values import Record
+from bnserve_server.core import Core
+from bnserve_server.exchange import Exchange
+from bnserve_server.metrics import SEND
+from bnserve_server.operations import forward, inputs
+from bnserve_server.rpc.methods import BATCH_NORM
+from bnserve_server.rpc.stream_call import StreamState
+
+_LABELS = "bidi_stream", BATCH_NORM, "Forward"
+_PLAIN = ["x", "session", "known_version"]
+_MOST_BYTES = 1 << 20
+"""Of x. Beyond this the general path's own cost no longer shows."""
+_MOST_PLANS, _MOST_KEY_BYTES, _LONGEST_RUN = 4096, 2048, 256
+
+
+class _Plan(NamedTuple):
+    session_id: str
+    dtype: DType
+    shape: tuple[int, int, int]
+    """x as (outer, channels, inner)."""
+    nbytes: int
+    reply: bytes
+    """Serialized without its id, and without the elements of an inline y, which would end it."""
+
+
+class FastInference:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._plans: dict[bytes, _Plan] = {}
+        """By the serialized request without the elements of x."""
+
+    async def learn(
+        self, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+    ) -> None:
+        """Remember an inference that the general path has answered, if it is a plain one."""
+        if response.HasField("statistics") or [f.name for f, _ in request.ListFields()] != _PLAIN:
+            return
+        if (session := await self._session(request)) is None:
+            return
+        x = inputs.Input(self._core, call, request, tensors.described("x", request.x), session)
+        spec, layout, (key, data) = x.spec, x.layout, _split(request)
+        is_small = 0 < spec.nbytes <= _MOST_BYTES and len(key) <= _MOST_KEY_BYTES
+        if x.is_rearranged or x.device != "cpu" or not is_small:
+            return
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        y = pb.Tensor.FromString(spec.header)
+        if data:
+            y.data = data
+        else:
+            y.attachment = 0
+        parts = pb.ForwardResponse(update=response.update), pb.ForwardResponse(y=y)
+        reply = b"".join(pb.Reply(forward=part).SerializeToString() for part in parts)
+        shape = layout.outer, layout.channels, layout.inner
+        self._plans[key] = _Plan(
+            session.id, spec.dtype, shape, spec.nbytes, reply[: len(reply) - len(data)]
+        )
+
+    async def answer(self, stream: StreamState, calls: Sequence[pb.Call], start: int) -> int:
+        """Answer calls from `start` on that repeat a known inference, and return how many."""
+        began, request = perf_counter(), calls[start].forward
+        key, data = _split(request)
+        plan = self._plans.get(key)
+        session = await self._session(request) if plan else None
+        if not (plan and session and session.id == plan.session_id):
+            return 0
+        run: list[bytes] = _run_of(calls, start, key, plan.nbytes) if data else [data]
+        reserved = 4 * plan.nbytes * len(run)
+        if not (run and self._core.budget.try_reserve(reserved)):
+            return 0
+        try:
+            if data:
+                part = self._inline(plan, session, calls[start : start + len(run)], run)
+            else:
+                part = await self._attached(stream, plan, session, calls, start)
+        except BaseException:
+            self._core.budget.release(reserved)
+            raise
+        if not part:
+            self._core.budget.release(reserved)
+            return 0
+        self._core.metrics.started[_LABELS] += len(run)
+        on_gone = functools.partial(self._finish, len(run), reserved, began, perf_counter())
+        stream.outbox.add(part, None, on_gone, flush=start + len(run) == len(calls))
+        return len(run)
+
+    async def _session(self, request: pb.ForwardRequest) -> Record | None:
+        """Return the request's session if that is still at the version that the client knows."""
+        try:
+            session = await self._core.sessions.get(request.session)
+        except Error:
+            return None  # The general path reports it.
+        return session if session.state.version == request.known_version else None
+
+    def _inline(
+        self, plan: _Plan, session: Record, calls: Sequence[pb.Call], run: list[bytes]
+    ) -> bytes:
+        x = np.frombuffer(b"".join(run), plan.dtype).reshape(-1, *plan.shape[1:])
+        y = forward.infer_rows(self._core, session, x, plan.shape[0], None).tobytes()
+        size = plan.nbytes
+        return b"".join(
+            [
+                _reply(call.id, plan.reply + y[index * size : (index + 1) * size])
+                for index, call in enumerate(calls)
+            ]
+        )
+
+    async def _attached(
+        self, stream: StreamState, plan: _Plan, session: Record, calls: Sequence[pb.Call], at: int
+    ) -> bytes:
+        """Answer a call whose x is in shared memory or in this frame's chunk. Empty if neither."""
+        call, size, metrics = calls[at], plan.nbytes, self._core.metrics
+        places, output = call.attachments, call.output
+        if len(places) != 1 or (place := places[0]).size != size:
+            return b""
+        if not place.HasField("shared_offset"):
+            if call.HasField("output") or at + 1 < len(calls) or stream.inbox.chunk_left != size:
+                return b""
+            x = y = self._core.budget.buffers.take(size)
+            await stream.inbox.read_chunk(x.data)
+            self._normalize(plan, session, x, y)
+            head = pb.StreamResponse(chunk_id=call.id, attachment_size=size)
+            stream.outbox.add(head.SerializeToString(), y.data)
+        elif output.size == size and output.HasField("shared_offset"):
+            try:
+                x, y = (
+                    stream.shared.view("attachments", place),
+                    stream.shared.view("output", output),
+                )
+            except Error:
+                return b""
+            self._normalize(plan, session, x, y)
+            metrics.bytes["shared_memory", "received"] += size
+            metrics.bytes["shared_memory", "sent"] += size
+        else:
+            return b""
+        return _reply(call.id, plan.reply)
+
+    def _normalize(self, plan: _Plan, session: Record, x: Array, y: Array) -> None:
+        rows, out = (np.ndarray(plan.shape, plan.dtype, raw) for raw in (x, y))
+        forward.infer_rows(self._core, session, rows, plan.shape[0], out)
+
+    def _finish(self, calls: int, reserved: int, began: float, ready: float, sent: bool) -> None:
+        metrics, now = self._core.metrics, perf_counter()
+        self._core.budget.release(reserved)
+        code = grpc.StatusCode.OK if sent else grpc.StatusCode.CANCELLED
+        for _ in range(calls):
+            metrics.finish(_LABELS, code, now - began)
+        if sent:
+            metrics.phases.observe(SEND, now - ready)
+
+
+def _split(request: pb.ForwardRequest) -> tuple[bytes, bytes]:
+    """Return the request's key, and the elements of x if they are inline."""
+    x = request.x
+    if not (data := x.data):
+        return request.SerializeToString(), data
+    x.data = b""
+    key = request.SerializeToString()
+    x.data = data
+    return key, data
+
+
+def _run_of(calls: Sequence[pb.Call], start: int, key: bytes, nbytes: int) -> list[bytes]:
+    """Return the inline elements of the calls from `start` on, for as long as they have `key`."""
+    run: list[bytes] = []
+    for call in calls[start : start + min(_LONGEST_RUN, _MOST_BYTES // nbytes)]:
+        other, data = _split(call.forward) if run else (key, call.forward.x.data)
+        if other != key or len(data) != nbytes or call.attachments or call.HasField("output"):
+            break
+        run.append(data)
+    return run
+
+
+def _reply(id: int, rest: bytes) -> bytes:
+    return frames.item(pb.Reply(id=id).SerializeToString() + rest)
