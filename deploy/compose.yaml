@@ -15,8 +15,11 @@ services:
     read_only: true
     environment:
       BNSERVE_INSECURE: "true"
+      BNSERVE_DIRECT: 0.0.0.0:50052
     ports:
       - 127.0.0.1:50051:50051
+      # Clients dial the server's own number for this port, so it must be published under that.
+      - 127.0.0.1:50052:50052
       - 127.0.0.1:9464:9464
     volumes:
       - store:/data

@@ -14,6 +14,10 @@ from bnserve_kernels.errors import ResourceExhausted
 from bnserve_protos.wire.buffers import BufferPool
 from bnserve_protos.wire.frames import CHUNK_BYTES
 
+GRPC_WINDOW = 4 << 20
+"""gRPC's own window, which it widens only to suit a network's bandwidth-delay product."""
+
+_AMPLE_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20
 _LEAST_WAITERS = 8
 _IDLE_BYTES = 384 << 20
@@ -31,7 +35,7 @@ class Budget:
         self.reserved = 0
         self.held = 0
         self.buffers = BufferPool(min(total // 4, 1 << 30))
-        self.window = min(max(total // 512, 64 << 10), 32 << 20)
+        self.window = GRPC_WINDOW if total >= _AMPLE_BYTES else max(total // 1024, 64 << 10)
         """What gRPC may queue for one stream. It is outside the budget, so it shrinks with it."""
         self._backlog = 0
         """What the calls that wait for room have queued outside the budget."""

@@ -139,7 +139,8 @@ def test_a_server_set_up_as_the_pod_is_passes_its_probes_and_wants_a_token(
     )
     values = {item["name"]: item["value"] for item in container["env"] if "value" in item}
     server = start_server(
-        env={name: re.sub("^/", f"{tmp_path}/", value) for name, value in values.items()}
+        env={name: re.sub("^/", f"{tmp_path}/", value) for name, value in values.items()},
+        direct="127.0.0.1:0",
     )
 
     for kind in ("startup", "readiness", "liveness"):

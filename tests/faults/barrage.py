@@ -19,7 +19,7 @@ FLAGS = {"memory_budget": "256MiB", "max_channels": 4096, "stall_seconds": 2}
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 _ORDERLY = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION"}
-_ORDERLY |= {"RESOURCE_EXHAUSTED", "SYNC_TIMEOUT"}
+_ORDERLY |= {"RESOURCE_EXHAUSTED", "SYNC_TIMEOUT", "RETRY_EXPIRED"}
 _CALLS_A_STREAM, _UNARY_AT_ONCE = 40, 10
 _HANG_SECONDS = 60
 
@@ -99,8 +99,13 @@ class _Barrage:
             # Earlier nonsense may rightly have deleted the victim, or changed its channels.
             assert not stream.ask(self._repair).HasField("failure")
             calls = {id: self._call() for id in range(1, _CALLS_A_STREAM + 1)}
+            writer = self._random.randbytes(16)
             for id, call in calls.items():
                 call.id = id
+                if self._random.random() < 0.3:
+                    call.write.writer, call.write.number = writer, id
+                    if self._random.random() < 0.5:
+                        nonsense.spoil(call.write, self._random)
                 chunks = self._detach(call, memory) if self._random.random() < 0.6 else []
                 stream.send(call)
                 for chunk in chunks:
@@ -151,6 +156,7 @@ class _Barrage:
 
     def _note(self, code, text, message):
         code = "SYNC_TIMEOUT" if "timed out waiting for rank" in (text or "") else code
+        code = "RETRY_EXPIRED" if "first sent too long ago" in (text or "") else code
         self.codes[code] += 1
         if code not in _ORDERLY:
             self.problems.append(f"{code} ({text}) for {str(message)[:2000]}")

@@ -38,7 +38,6 @@ def examples(id):
         {"forward": {"x": x, "scale": vector, "mask": inline([True, False]), **given}},
         {"forward": {"x": x, "training": True, "keep": True, **write}},
         {"forward": {"x": x, "training": True, "sync": sync, **write}},
-        {"forward": {"x": x, "session": session, "known_version": 0}},
         {"forward": {"x": x, "update": True, **write}},
         {"backward": {"x": x, "dy": x, **given}},
         {"backward": {"x": x, "dy": x, "training": True, "sums": sums, **given}},

@@ -22,8 +22,9 @@ class Proxy:
         """
         self.faults = Counter()
         """How often a planned cut, or a drop, met real traffic."""
-        self.sent = 0
-        """The bytes that have been passed on to the servers."""
+        self.most_in_flight = Counter()
+        """The most bytes of "requests" and of "replies" that its delay has held at once."""
+        self._held, self._released = set(), threading.Event()
         self._sockets, self._ending = set(), set()
         self._allowance, self._delay = math.inf, delay
         self._dropping = False
@@ -60,6 +61,22 @@ class Proxy:
         """Until the next cut, requests reach the server and nothing comes back."""
         self._dropping = True
 
+    @contextlib.contextmanager
+    def holding(self):
+        """For the length of the block, the present connections carry nothing. New ones work."""
+        self._released.clear()
+        self._held = self._sockets.copy()
+        try:
+            yield
+        finally:
+            self._released.set()
+
+    def block_direct(self):
+        """Stop listening on the direct port, and return its address."""
+        with self._listeners.pop() as listener:
+            _hang_up(listener)
+            return listener.getsockname()
+
     def _listen(self, host, port, choose):
         self._listeners.append(listener := socket.create_server((host, port)))
         threading.Thread(target=self._accept, args=(listener, choose), daemon=True).start()
@@ -91,7 +108,6 @@ class Proxy:
     def _request(self, far, data):
         allowance, self._allowance = self._allowance, self._allowance - len(data)
         far.sendall(data[: max(min(len(data), allowance), 0)])
-        self.sent += len(data)
         if allowance < len(data):
             self.faults["cut"] += 1
             self.cut()
@@ -103,31 +119,37 @@ class Proxy:
             near.sendall(data)
 
     def _pump(self, source, target, deliver):
-        pieces = _delayed(source, self._delay) if self._delay else _received(source)
+        way = "requests" if deliver == self._request else "replies"
+        pieces = self._delayed(source, way) if self._delay else _received(source)
         with contextlib.suppress(OSError):
             for data in pieces:
+                if source in self._held:
+                    self._released.wait()
                 deliver(target, data)
         _hang_up(source, target)
+
+    def _delayed(self, source, way):
+        under_way, delivered = queue.SimpleQueue(), 0
+
+        def receive():
+            received = 0
+            for data in _received(source):
+                under_way.put((time.monotonic() + self._delay, data))
+                received += len(data)
+                self.most_in_flight[way] = max(self.most_in_flight[way], received - delivered)
+            under_way.put(None)
+
+        threading.Thread(target=receive, daemon=True).start()
+        for due, data in iter(under_way.get, None):
+            time.sleep(max(due - time.monotonic(), 0))
+            yield data
+            delivered += len(data)
 
 
 def _received(source):
     with contextlib.suppress(OSError):
         while data := source.recv(1 << 18):
             yield data
-
-
-def _delayed(source, seconds):
-    under_way = queue.SimpleQueue()
-
-    def receive():
-        for data in _received(source):
-            under_way.put((time.monotonic() + seconds, data))
-        under_way.put(None)
-
-    threading.Thread(target=receive, daemon=True).start()
-    for due, data in iter(under_way.get, None):
-        time.sleep(max(due - time.monotonic(), 0))
-        yield data
 
 
 def _hang_up(*sockets):

@@ -18,6 +18,7 @@ _URL = re.compile(r"(?!(dns|ipv4|ipv6|unix|unix-abstract|xds):)[a-z][a-z0-9+.-]*
 """An address such as grpc://HOST:PORT, which gRPC would look up as if it were all a name."""
 _OPTIONS = [
     *channel.OPTIONS,
+    *channel.fixed_window(64 << 20),  # A client gets only the bytes that it has asked for.
     ("grpc.max_receive_message_length", -1),
     # Each connection resolves the name afresh and takes a replica at random.
     ("grpc.use_local_subchannel_pool", 1),

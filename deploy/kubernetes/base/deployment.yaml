@@ -32,6 +32,7 @@ spec:
             - name: BNSERVE_STORE
               valueFrom:
                 secretKeyRef: {name: bnserve-store, key: url}
+            - {name: BNSERVE_DIRECT, value: "0.0.0.0:50052"}
             - {name: BNSERVE_TLS_CERT, value: /etc/bnserve/tls/tls.crt}
             - {name: BNSERVE_TLS_KEY, value: /etc/bnserve/tls/tls.key}
             - {name: BNSERVE_TOKEN_FILE, value: /etc/bnserve/tokens/read-write}
@@ -39,6 +40,7 @@ spec:
             - {name: BNSERVE_LOG_FORMAT, value: json}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: tcp-direct, containerPort: 50052}
             - {name: metrics, containerPort: 9464}
           # The server sets its threads and its memory budget from the limits. Small calls keep one
           # core busy at most, so the autoscaler measures against one.

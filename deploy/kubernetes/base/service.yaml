@@ -7,4 +7,5 @@ spec:
   clusterIP: None
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+    - {name: tcp-direct, port: 50052, targetPort: tcp-direct}
     - {name: metrics, port: 9464, targetPort: metrics}

@@ -9,11 +9,6 @@ STREAM_METHOD = "/bnserve.v1.BatchNormService/Stream"
 KEEPALIVE_MS = 20_000
 
 OPTIONS: list[tuple[str, int | str]] = [
-    # A fixed window bounds what a stream can queue in the other's memory, which gRPC's own
-    # estimate of the bandwidth-delay product does not. The server's follows its memory budget.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 64 << 20),
-    ("grpc.http2.max_frame_size", 2 << 20),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
@@ -23,6 +18,15 @@ OPTIONS: list[tuple[str, int | str]] = [
 
 _SCHEME = re.compile(r"^(ipv4|ipv6|dns):(///)?")
 _DEFAULT_PORT = "443"
+
+
+def fixed_window(nbytes: int) -> list[tuple[str, int | str]]:
+    """Return the options that let a peer send so much ahead, whatever the network is like."""
+    return [
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", nbytes),
+        ("grpc.http2.max_frame_size", 2 << 20),
+    ]
 
 
 def is_unix(address: str) -> bool:

@@ -47,10 +47,10 @@ async def get_model(
         return _existing(transaction, place, after, last), last
 
     layers, response.next_page_token = await core.store.read(read)
-    nbytes = sum(map(rows.size_of, layers.values()))
+    nbytes = sum([rows.size_of(session) async for session in call.paced(layers.values())])
     await call.admit(nbytes)
     await call.admit_reply(nbytes)
-    for layer, session in layers.items():
+    async for layer, session in call.paced(layers.items()):
         if session:
             values.put_record(call.writer, response.sessions.add(), session)
         else:
@@ -61,16 +61,17 @@ async def set_model(
     core: Core, call: Exchange, request: pb.SetModelRequest, response: pb.SetModelResponse
 ) -> Later:
     model, _ = place = place_of(core, request.model)
-    names = [limits.name(core.config, "layer", layer.name) for layer in request.layers]
+    names, choices, channels = [], [], 0
+    async for layer in call.paced(request.layers):
+        names.append(limits.name(core.config, "layer", layer.name))
+        choices.append(values.take_choices(layer.settings))
+        limits.channels(core.config, shape := choices[-1].get("channels", ()))
+        channels += abs(math.prod(shape))
     if not names or len(set(names)) < len(names):
         raise invalid("layers", "at least one, with distinct names", names)
-    choices = [values.take_choices(layer.settings) for layer in request.layers]
-    shapes = [chosen.get("channels", ()) for chosen in choices]
-    for shape in shapes:
-        limits.channels(core.config, shape)
-    await call.admit(writing.BYTES_A_CHANNEL * sum(abs(math.prod(shape)) for shape in shapes))
+    await call.admit(writing.BYTES_A_CHANNEL * channels)
     await call.receive()
-    fields = [values.take_fields(call, layer.state) for layer in request.layers]
+    fields = [values.take_fields(call, layer.state) async for layer in call.paced(request.layers)]
 
     def assign(transaction: Transaction) -> pb.SetModelResponse:
         before, written = transaction.layers(*place), {}

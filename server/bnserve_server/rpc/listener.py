@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
+from bnserve_server.budget import GRPC_WINDOW
 from bnserve_server.core import Core
 from bnserve_server.rpc import open_inference, stream
 from bnserve_server.rpc.admission import Admission, Context
@@ -130,7 +131,6 @@ def _options(core: Core) -> list[tuple[str, int | str]]:
     most_pending = min(max(2 * core.config.max_streams, 1000), 2**30)
     options = dict(channel.OPTIONS) | {
         "grpc.so_reuseport": 0,
-        "grpc.http2.lookahead_bytes": core.budget.window,
         "grpc.http2.min_ping_interval_without_data_ms": channel.KEEPALIVE_MS // 4,
         # Twice the limit, so that a message somewhat over it gets our error and its advice.
         "grpc.max_receive_message_length": min(2 * core.config.max_message_bytes, 2**31 - 1),
@@ -140,6 +140,8 @@ def _options(core: Core) -> list[tuple[str, int | str]]:
         # Decompression would let a small message take a large one's memory.
         "grpc.compression_enabled_algorithms_bitset": 1,
     }
+    if core.budget.window < GRPC_WINDOW:
+        options |= channel.fixed_window(core.budget.window)
     if core.store.database.shared:
         # A generated client looks for new replicas only when a connection ends. Open calls go on.
         options["grpc.max_connection_age_ms"] = _CONNECTION_AGE_MS
