@@ -30,7 +30,7 @@ from tests.wire.links import X, channel_of, link_of
 def python(script, *arguments):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()
 
 
@@ -188,6 +188,45 @@ print(client.session(sys.argv[2]).observe([[9.0], [11.0]]).version)
 
 def test_a_client_that_was_never_used_connects_after_a_fork(server, model):
     assert python(UNUSED_THEN_FORKED, server.address, model) == ["0", "0", "3"]
+
+
+BUSY_AND_FORKING = """
+import multiprocessing, sys, threading, warnings, numpy as np, bnserve
+warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
+address, model, forks = sys.argv[1:]
+x, stop, steps = np.ones((20_000, 1)), threading.Event(), []
+
+def train(options):
+    with bnserve.connect(address, **options) as client:
+        bn = client.session(model, "parent", channels=1)
+        while not stop.is_set():
+            bn.backward(bn.forward(x, training=True), x)
+            steps.append(None)
+
+def act(number):
+    if number % 4:
+        with bnserve.connect(address) as client:
+            client.session(model, "child").observe(x)
+
+idle = bnserve.connect(address)
+bn = idle.session(model, "child", channels=1)
+threads = [threading.Thread(target=train, args=(o,)) for o in ({}, {"direct": False})]
+[thread.start() for thread in threads]
+for number in range(int(forks)):
+    if number % 2:
+        bn.state()
+    child = multiprocessing.get_context("fork").Process(target=act, args=(number,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0, child.exitcode
+stop.set()
+[thread.join() for thread in threads]
+print(bn.state().batches, idle.session(model, "parent").state().batches == len(steps) > 0)
+"""
+
+
+def test_a_parent_with_idle_and_busy_clients_may_fork(server, model):
+    assert python(BUSY_AND_FORKING, server.address, model, 16) == ["12", "True"]
 
 
 def test_shared_memory_needs_no_names_that_some_pythons_lack(embed, monkeypatch):

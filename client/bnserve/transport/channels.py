@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import queue
 import select
 import socket
@@ -22,6 +23,9 @@ from bnserve_protos.wire.sockets import DIRECT_CHUNK_BYTES, FrameSocket
 _NO_CHUNK = memoryview(b"")
 _STATUS_SECONDS = 0.5
 """How long a direct channel and its gRPC stream may outlast each other."""
+
+_open_streams: set["GrpcChannel"] = set()
+_no_fork = threading.RLock()
 
 
 class Channel(Protocol):
@@ -86,13 +90,15 @@ class GrpcChannel:
         self._chunk = _NO_CHUNK
         self._wants_room = False
         metadata = endpoint.metadata()
-        self._channel = endpoint.channel()
-        # grpcio's own thread deserializes, so a frame that is queued there skips `_listen`.
-        method: Any = self._channel.stream_stream(STREAM_METHOD, None, self._deliver)
-        responses = method(self._outgoing(), metadata=metadata)
-        threading.Thread(
-            target=self._listen, args=(responses,), name="bnserve-grpc", daemon=True
-        ).start()
+        with _no_fork:
+            self._channel = endpoint.channel()
+            _open_streams.add(self)
+            # grpcio's own thread deserializes, so a frame that is queued there skips `_listen`.
+            method: Any = self._channel.stream_stream(STREAM_METHOD, None, self._deliver)
+            responses = method(self._outgoing(), metadata=metadata)
+            threading.Thread(
+                target=self._listen, args=(responses,), name="bnserve-grpc", daemon=True
+            ).start()
 
     @property
     def chunk_left(self) -> int:
@@ -137,7 +143,9 @@ class GrpcChannel:
         self._end(Unavailable("the client closed the stream"))
 
     def close(self) -> None:
-        self._channel.close()
+        with _no_fork:
+            self._channel.close()
+            _open_streams.discard(self)
         self._requests.put(None)
 
     def _outgoing(self) -> Iterator[bytes]:
@@ -273,3 +281,21 @@ def _init_gevent() -> None:
     from grpc.experimental import gevent
 
     gevent.init_gevent()
+
+
+def _close_streams_before_fork() -> None:
+    """End every stream, since a child crashes if a thread was inside gRPC when it was forked.
+
+    Each open stream has such a thread. Its connection sends the unanswered calls on a new one.
+    """
+    _no_fork.acquire()
+    for stream in list(_open_streams):
+        stream.cancel()
+        stream.close()
+
+
+os.register_at_fork(
+    before=_close_streams_before_fork,
+    after_in_parent=_no_fork.release,
+    after_in_child=_no_fork.release,
+)
