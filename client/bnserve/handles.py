@@ -43,9 +43,12 @@ class Written(dict[str, int]):
         if epoch:
             self.epochs[id] = max(epoch, self.epochs.get(id, 0))
 
-    def ref(self, session: "SessionHandle | Record") -> pb.SessionRef:
-        """Name a session, so that no replica answers from before this client's last write."""
-        known = self.get(session.id, 0)
+    def ref(self, session: "SessionHandle | Record", *, fresh: bool = False) -> pb.SessionRef:
+        """Name a session, so that no replica answers from before this client's last write.
+
+        With `fresh`, none answers from its cache at all.
+        """
+        known = checks.MAX_COUNT if fresh else self.get(session.id, 0)
         return pb.SessionRef(
             model=session.model, layer=session.layer, id=session.id, min_version=known
         )

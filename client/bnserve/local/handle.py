@@ -54,7 +54,9 @@ class LocalHandle:
         if self._replica:
             raise FailedPrecondition("each with block needs a local() of its own", "NOT_OPEN")
         written = self.session.client.written
-        record = yield from self._queue.run(self.model, sessions.fetch(written.ref(self.session)))
+        # Batches would be discarded if they began in an epoch that is already over.
+        ref = written.ref(self.session, fresh=not self.pinned)
+        record = yield from self._queue.run(self.model, sessions.fetch(ref))
         self._replica = Replica(record, written, math.inf if self.pinned else self.flush_every)
         self._queue.attach(self._replica)
         weakref.finalize(self, self._queue.release, self._replica, _CLOSED).atexit = False
@@ -84,7 +86,7 @@ class LocalHandle:
         """Have every batch so far acknowledged, and catch up with other clients."""
         if not self.pinned:
             try:
-                yield from self._queue.run(self.model, self.replica.flushing())
+                yield from self._queue.run(self.model, self.replica.flushing(fresh=True))
             except Error:
                 self.replica.raise_failure()
                 raise

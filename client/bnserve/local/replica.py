@@ -114,14 +114,14 @@ class Replica:
             if self.swap(view, new):
                 return
 
-    def flushing(self) -> Plan[None]:
+    def flushing(self, *, fresh: bool = False) -> Plan[None]:
         """Send the buffer, and catch up with other clients unless the replica has stopped."""
         sent = self._take()
         try:
             if sent:
                 yield from self._sending(sent)
             elif not self.is_stopped:
-                ref = self._written.ref(self.view.record)
+                ref = self._written.ref(self.view.record, fresh=fresh)
                 self.accept((yield from sessions.fetch(ref)))
         except Error as error:
             if sent:
