@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tests.conftest import TRANSPORTS
 from tests.faults import barrage, churn, crowds, history, raw, suite
 from tests.faults.raw import MiB
 from tests.servers import ServerProcess, wait_until
+from tests.store.cluster import Cluster, find_programs
 
 Figure = tuple[str, str, bool]
 """What was measured, its value in words, and whether the promise held."""
@@ -35,11 +37,25 @@ BATCH = np.random.default_rng(0).random((16, CHANNELS), np.float32)  # 4 KiB
 
 
 def kills(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    with ServerProcess(folder, movable_clock=True) as server:
-        recorded, tally = suite.run([server], _scaled(200, scale), seed=seed)
+    with suite.make_server(folder) as server:
+        yield from _checked(*suite.run([server], _scaled(200, scale), seed=seed))
+
+
+def replicas(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
+    faults = [fault for fault in suite.FAULTS if fault != "fill"]
+    with Cluster(find_programs()) as cluster:
+        store = cluster.create()
+        with (
+            suite.make_server(folder / "one", store=store) as one,
+            suite.make_server(folder / "other", store=store) as other,
+        ):
+            outcome = suite.run([one, other], _scaled(30, scale), faults=faults, seed=seed)
+    yield from _checked(*outcome)
+
+
+def _checked(recorded: history.History, tally: Counter[str]) -> Iterator[Figure]:
     found = history.violations(recorded)
-    yield "Kills", f"{tally['kill']}, and as many cuts, dropped replies and full disks", True
-    yield "Clock jumps, and outages past the retention", f"{tally['jump']}, {tally['outage']}", True
+    yield "Faults", ", ".join(f"{tally[fault]} × {fault}" for fault in suite.FAULTS), True
     yield "Programs that exited or got a signal", f"{len(recorded.ledgers):,}", True
     yield "Acknowledged writes", f"{tally['writes']:,}", tally["writes"] > 0
     yield "Tagged samples that had to count", f"{tally['promised']:,}", tally["promised"] > 0
@@ -158,7 +174,8 @@ def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
 
 
 PARTS = {
-    part.__name__: part for part in (kills, frames, malformed, memory, crowd, sessions, endurance)
+    part.__name__: part
+    for part in (kills, replicas, frames, malformed, memory, crowd, sessions, endurance)
 }
 
 

@@ -96,6 +96,7 @@ class ServerProcess:
             self.log.open("a") as log,
             reserved(self.options["listen"]),
             reserved(self.options["metrics"] or "off"),
+            reserved(self.options.get("direct", "off")),
         ):
             seen = len(self.events("serving"))
             command = [*self.prefix, *COMMAND, "serve", *self.flags]

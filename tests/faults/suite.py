@@ -1,9 +1,11 @@
 """The fault suite: workers write through proxies while faults strike, and leave a history."""
 
 import contextlib
+import faulthandler
 import functools
 import random
 import resource
+import sys
 import threading
 import time
 from collections import Counter
@@ -14,18 +16,24 @@ from tests.faults.history import CHANNELS, History, Read, fields_of
 from tests.faults.proxy import Proxy
 from tests.faults.trials import PROCESSES, Route, Trials
 from tests.faults.workers import LAYERS, MODEL, STEPS, Worker
-from tests.servers import wait_until
+from tests.servers import ServerProcess, free_port, wait_until
 
 FAULTS = ("kill", "cut", "drop", "fill", "jump", "outage")
-"""`fill` needs a store in a file of the server's own, and `jump` a `movable_clock`."""
+"""`fill` needs a store in a file of the server's own."""
 RARE = {"jump": 2, "outage": 5}
 """These take seconds, and so strike only once in so many rounds."""
+_STALL_SECONDS = 120
 _LEAST_LOG_BYTES = 4_000_000
 """SQLite's log gets at least this long before it starts again from the top."""
 
 
+def make_server(folder, **options):
+    """Return a server whose clock can jump, and whose direct channel a proxy can relay."""
+    return ServerProcess(folder, movable_clock=True, direct=f"127.0.0.1:{free_port()}", **options)
+
+
 def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, seed=0):
-    """Strike `rounds` rounds of `faults` at started `servers` that share one empty store.
+    """Strike `rounds` rounds of `faults` at running `servers`, from `make_server`, on one store.
 
     Workers take `steps`, and trials run beside them with the kinds of `processes`, if any.
     Returns the history, for `history.violations`, and a tally of what really happened.
@@ -34,9 +42,9 @@ def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, see
     with servers[0].connect() as client:
         ids = {name: client.session(MODEL, name, channels=CHANNELS).id for name in LAYERS}
     with contextlib.ExitStack() as stack:
-        proxies = [stack.enter_context(Proxy(*servers)) for _ in range(3)]
-        routes = [Route(proxy.address, False) for proxy in proxies]
-        routes.append(Route(servers[0].address, True))
+        proxies = [stack.enter_context(Proxy(*servers, direct=True)) for _ in range(3)]
+        routes = [Route(proxy.address, direct=proxy is not proxies[2]) for proxy in proxies]
+        routes.append(Route(servers[0].address, shared_memory=True))
         team = [
             Worker(f"w{index}", [seed, index], route.connect, history, servers[0].folder)
             for index, route in enumerate(routes)
@@ -165,12 +173,19 @@ class _Saboteur:
     def _await_a_step_of_each(self):
         """After this no worker waits for a lost reply, so a write that is refused was not made."""
         before = [(worker, worker.steps) for worker in self._team]
-        wait_until(lambda: all(w.steps > steps for w, steps in before) or self._history.errors, 120)
+        self._await(lambda: all(worker.steps > steps for worker, steps in before))
 
     def _await_more(self, count, cause=lambda: None):
         before = count()
         cause()
-        wait_until(lambda: count() > before or self._history.errors, 120)
+        self._await(lambda: count() > before)
+
+    def _await(self, condition):
+        try:
+            wait_until(lambda: condition() or self._history.errors, _STALL_SECONDS)
+        except AssertionError:
+            faulthandler.dump_traceback(sys.__stderr__)
+            self._history.errors.append(f"the workers stalled after {dict(self.tally)}")
 
 
 def _read_the_end(server, ids, history):

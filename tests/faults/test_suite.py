@@ -8,7 +8,6 @@ import pytest
 from tests.faults import suite
 from tests.faults.history import Batch, violations
 from tests.faults.ledger import Ledger
-from tests.servers import ServerProcess
 
 ROUNDS = 4
 PROCESSES = ["plain SIGINT", "plain SIGTERM", "fork return", "fork raise", "spawn exit"]
@@ -16,7 +15,7 @@ PROCESSES = ["plain SIGINT", "plain SIGTERM", "fork return", "fork raise", "spaw
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("suite"), movable_clock=True) as server:
+    with suite.make_server(tmp_path_factory.mktemp("suite")) as server:
         return suite.run([server], ROUNDS, processes=PROCESSES)
 
 

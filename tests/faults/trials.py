@@ -31,10 +31,11 @@ class Route(NamedTuple):
     """A way to a server."""
 
     address: str
-    shared_memory: bool
+    direct: bool = True
+    shared_memory: bool = False
 
     def connect(self, **options):
-        return bnserve.connect(self.address, shared_memory=self.shared_memory, **options)
+        return bnserve.connect(**self._asdict(), **options)
 
 
 class Writer:
