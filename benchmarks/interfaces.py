@@ -107,10 +107,10 @@ def transports(
         postgres = enter(
             ServerProcess(folder / "pg", store=enter(Cluster(find_programs())).create())
         )
-        near, far = (
-            primed(enter(server.connect(shared_memory=shared))) for shared in (True, False)
-        )
-        tls = primed(enter(secure.connect(tls=bnserve.TLS(authority.ca), shared_memory=False)))
+        near, far = (primed(enter(server.connect(direct=direct))) for direct in (True, False))
+        direct = primed(enter(server.connect(shared_memory=False)))
+        options = {"tls": bnserve.TLS(authority.ca), "shared_memory": False}
+        tls, grpc_tls = (primed(enter(secure.connect(**options, direct=d))) for d in (True, False))
         replica = primed(enter(postgres.connect()))
         unary = stubs(enter(far.connection.endpoint.channel()))["Forward"]
         stock = enter(triton.InferenceServerClient(server.address))
@@ -132,15 +132,19 @@ def transports(
                 for _ in range(ASYNC_CALLS):
                     await awaited.forward(x)
 
-            over_tcp = functools.partial(far.forward, x)
+            over_grpc = functools.partial(far.forward, x)
             yield from {
                 f"Async client, {ASYNC_CALLS} inferences": (
                     lambda: loop.run(several()),
                     lambda: [near.forward(x).version for _ in range(ASYNC_CALLS)],
                 ),
-                "Unary inference, over TCP": (by_unary, over_tcp),
-                "Open Inference Protocol, over TCP": (by_triton_client, over_tcp),
-                "TLS inference, over TCP": (functools.partial(tls.forward, x), over_tcp),
+                "Unary inference, through gRPC": (by_unary, over_grpc),
+                "Open Inference Protocol, through gRPC": (by_triton_client, over_grpc),
+                "TLS inference, through gRPC": (functools.partial(grpc_tls.forward, x), over_grpc),
+                "TLS inference, over direct TCP": (
+                    functools.partial(tls.forward, x),
+                    functools.partial(direct.forward, x),
+                ),
                 "PostgreSQL, step": (step(replica, x), step(near, x)),
             }.items()
 

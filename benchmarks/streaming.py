@@ -44,7 +44,7 @@ def remote_and_local(clients: dict[str, bnserve.Client]) -> None:
 
 def _costs(clients: dict[str, bnserve.Client], shape: tuple[int, ...]) -> dict[str, str]:
     x, ones = np.ones(shape, np.float32), np.ones(64)
-    near, far = (client.session("costs", channels=64) for client in clients.values())
+    near, far, by_grpc = (client.session("costs", channels=64) for client in clients.values())
     near.set(mean=ones, variance=ones)
     shared_x, shared_y = (near.client.empty(shape) for _ in "xy")
     shared_x[:] = x
@@ -53,7 +53,8 @@ def _costs(clients: dict[str, bnserve.Client], shape: tuple[int, ...]) -> dict[s
             "In process": lambda: bnserve_kernels.forward(x, mean=ones, variance=ones),
             "One host, no copy": lambda: near.forward(shared_x, out=shared_y),
             "One host": lambda: near.forward(x),
-            "TCP": lambda: far.forward(x),
+            "Direct TCP": lambda: far.forward(x),
+            "gRPC": lambda: by_grpc.forward(x),
         },
         sample_seconds=0.05,
     )
@@ -70,8 +71,9 @@ def main() -> None:
         ServerProcess(folder) as server,
         server.connect() as near,
         server.connect(shared_memory=False) as far,
+        server.connect(direct=False) as by_grpc,
     ):
-        clients = {"One host": near, "TCP": far}
+        clients = {"One host": near, "Direct TCP": far, "gRPC": by_grpc}
         streaming(clients)
         remote_and_local(clients)
 

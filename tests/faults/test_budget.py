@@ -68,10 +68,11 @@ def test_ten_times_the_budget_waits_or_is_refused(start_server, transport):
 
 def test_a_unary_reply_that_would_not_fit_is_refused(small, model):
     with small.connect() as client, TRANSPORTS["unary"](small.address) as unary:
-        bn = client.session(model, channels=600_000)
+        for layer in ("bn1", "bn2"):
+            client.session(model, layer, channels=300_000)
         with pytest.raises(bnserve.ResourceExhausted):
-            unary.session(model).state()
-        bn.delete()
+            unary.model(model).states()
+        assert len(client.model(model).states()) == client.model(model).delete() == 2
 
 
 def test_backward_sends_an_evicted_input_again_unasked(small):

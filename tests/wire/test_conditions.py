@@ -210,7 +210,7 @@ def act(number):
 
 idle = bnserve.connect(address)
 bn = idle.session(model, "child", channels=1)
-threads = [threading.Thread(target=train, args=(o,)) for o in ({}, {"direct": False})]
+threads = [threading.Thread(target=train, args=(o,), daemon=True) for o in ({}, {"direct": False})]
 [thread.start() for thread in threads]
 for number in range(int(forks)):
     if number % 2:

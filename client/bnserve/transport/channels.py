@@ -91,6 +91,7 @@ class GrpcChannel:
         self._wants_room = False
         metadata = endpoint.metadata()
         with _no_fork:
+            _keep_grpc_initialized()
             self._channel = endpoint.channel()
             _open_streams.add(self)
             # grpcio's own thread deserializes, so a frame that is queued there skips `_listen`.
@@ -281,6 +282,15 @@ def _init_gevent() -> None:
     from grpc.experimental import gevent
 
     gevent.init_gevent()
+
+
+@functools.cache
+def _keep_grpc_initialized() -> grpc.Channel:
+    """Hold a channel that is never used, so that closing the last stream does not shut gRPC down.
+
+    It would do that in the background, and a child that is forked meanwhile hangs in gRPC.
+    """
+    return grpc.insecure_channel(f"unix:{os.devnull}")
 
 
 def _close_streams_before_fork() -> None:
