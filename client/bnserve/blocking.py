@@ -5,6 +5,7 @@ from typing import Self, Unpack
 
 from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
+from bnserve.calls.ordering import after_nets
 from bnserve.drivers.streams import Stream
 from bnserve.drivers.threads import blocking, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
@@ -25,13 +26,13 @@ class Session(SessionHandle):
 
     forward = blocking(forward.session_forward)
     backward = blocking(backward.backward)
-    observe = blocking(sessions.observe)
-    state = blocking(sessions.state)
-    set = blocking(sessions.set_state)
-    configure = blocking(sessions.configure)
-    freeze = blocking(sessions.freeze)
-    unfreeze = blocking(sessions.unfreeze)
-    reset = blocking(sessions.reset)
+    observe = blocking(after_nets(sessions.observe))
+    state = blocking(after_nets(sessions.state))
+    set = blocking(after_nets(sessions.set_state))
+    configure = blocking(after_nets(sessions.configure))
+    freeze = blocking(after_nets(sessions.freeze))
+    unfreeze = blocking(after_nets(sessions.unfreeze))
+    reset = blocking(after_nets(sessions.reset))
     delete = blocking(sessions.delete)
 
     def stream(self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]) -> Stream:
@@ -85,14 +86,14 @@ class Local(LocalHandle):
 class Model(ModelHandle):
     """All the layers of one model together."""
 
-    load = blocking(models.load)
-    save = blocking(models.save)
-    states = blocking(models.states)
-    layers = blocking(models.layers)
-    snapshot = blocking(models.snapshot)
+    load = blocking(after_nets(models.load))
+    save = blocking(after_nets(models.save))
+    states = blocking(after_nets(models.states))
+    layers = blocking(after_nets(models.layers))
+    snapshot = blocking(after_nets(models.snapshot))
     snapshots = blocking(models.snapshots)
-    restore = blocking(models.restore)
-    copy = blocking(models.copy)
+    restore = blocking(after_nets(models.restore))
+    copy = blocking(after_nets(models.copy))
     delete = blocking(models.delete)
 
 
@@ -105,9 +106,9 @@ class Client(ClientHandle):
     moments_backward = blocking(moments.moments_backward)
     moments = blocking(moments.moments)
     empty = blocking(memory.empty)
-    sessions = blocking(models.all_sessions)
+    sessions = blocking(after_nets(models.all_sessions))
     models = blocking(models.all_models)
-    backup = blocking(backups.backup)
+    backup = blocking(after_nets(backups.backup))
     recover = blocking(backups.recover)
 
     def session(

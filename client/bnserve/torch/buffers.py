@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.torch.kernels import DTYPES, is_readable
-from bnserve_kernels.cpu.tracking import Buffers as Addresses
-
-_CPU = torch.device("cpu")
+from bnserve.torch.kernels import EXPORTER
+from bnserve_kernels.arrays import Array
+from bnserve_kernels.cpu import tracking
 
 
 class Buffers:
     """The tensors that are a layer's own, unlike those that `functional_call` lends it."""
 
-    def __init__(self, layer: _BatchNorm) -> None:
-        self._shape = (layer.num_features,)
-        self._staged: Addresses | None = None
+    arguments: tuple[Array, int, Tensor | None, Tensor | None, Tensor]
+    """The leading arguments of the tracking calls, which within `on_host` may be host copies."""
+
+    def __init__(self, layer: _BatchNorm, table: Array) -> None:
+        self._table, self._shape = table, (layer.num_features,)
         self._no_tally = torch.zeros((), dtype=torch.int64, device="cpu")
         self.adopt(layer)
 
@@ -27,55 +28,45 @@ class Buffers:
         self.mean, self.variance = layer.running_mean, layer.running_var
         tally = layer.num_batches_tracked
         self.tally = self._no_tally if tally is None else tally
+        self._point_at(self.mean, self.variance, self.tally)
 
     @property
     def hold_statistics(self) -> bool:
         """Whether the buffers exist, have memory, and still have the session's channels."""
-        mean, variance = self.mean, self.variance
-        return (
-            mean is not None
-            and variance is not None
-            and mean.shape == variance.shape == self._shape
-            and mean.dtype is variance.dtype
-            and mean.dtype in DTYPES
-            and not (mean.is_meta or variance.is_meta or self.tally.is_meta)
-            and self.tally.numel() == 1
+        return self.tally.numel() == 1 and all(
+            vector is not None and vector.shape == self._shape and not vector.is_meta
+            for vector in (self.mean, self.variance)
         )
 
-    def addresses(self) -> Addresses | None:
-        """Return where the buffers are in host memory, or None if they need `on_host` first."""
-        mean, variance, tally = self.mean, self.variance, self.tally
-        if self._staged or mean is None or variance is None:
-            return self._staged
-        is_counter = tally.dtype is torch.int64 and tally.is_cpu and tally.numel() == 1
-        if is_counter and is_readable(mean, variance, _CPU, self._shape):
-            return DTYPES[mean.dtype], mean.data_ptr(), variance.data_ptr(), tally.data_ptr()
-        return None
+    @property
+    def are_on_host(self) -> bool:
+        return bool(tracking.is_readable(*self.arguments))
 
     @staticmethod
     @contextlib.contextmanager
     def on_host(
         layers: Sequence["Buffers"], extra: Sequence[Tensor] = ()
     ) -> Iterator[list[Tensor]]:
-        """Give addresses to buffers on any device, with one wait. Yields host copies of `extra`."""
-        away = [each for each in layers if not each.addresses() and each.hold_statistics]
-        vectors = _Staging(
-            [v for each in away for v in (each.mean, each.variance) if v is not None]
-        )
-        tallies, others = _Staging([each.tally for each in away], torch.int64), _Staging(extra)
+        """Stand host copies in for buffers elsewhere, with one wait. Yields copies of `extra`."""
+        away = [each for each in layers if not each.are_on_host and each.hold_statistics]
+        pairs = [v for each in away for v in (each.mean, each.variance) if v is not None]
+        vectors, others = _Staging(pairs), _Staging(extra)
+        tallies = _Staging([each.tally for each in away], torch.int64)
         for device in vectors.devices | tallies.devices | others.devices:
             _wait_for(device)
         try:
             copies = vectors.copies[::2], vectors.copies[1::2], tallies.copies
             for each, mean, variance, tally in zip(away, *copies, strict=True):
-                places = mean.data_ptr(), variance.data_ptr(), tally.data_ptr()
-                each._staged = DTYPES[mean.dtype], *places
+                each._point_at(mean, variance, tally[0])
             yield others.copies
         finally:
             for each in away:
-                each._staged = None
+                each._point_at(each.mean, each.variance, each.tally)
             vectors.write_back()
             tallies.write_back()
+
+    def _point_at(self, mean: Tensor | None, variance: Tensor | None, tally: Tensor) -> None:
+        self.arguments = self._table, EXPORTER, mean, variance, tally
 
 
 class _Staging:

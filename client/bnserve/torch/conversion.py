@@ -11,8 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnserve.blocking import Client
 from bnserve.checkpoints import layer_name
-from bnserve.torch.binding import LayerBinding, NetBinding, Options
+from bnserve.torch.binding import LayerBinding
 from bnserve.torch.layer import Served, attach, detach, require_convertible
+from bnserve.torch.net import NetBinding, Options
 from bnserve.torch.reconcile import Winner, reconcile
 from bnserve_kernels import checks
 from bnserve_kernels.errors import invalid

@@ -1,12 +1,14 @@
 """A converted layer's forward pass: which back end computes it, and whether its batch counts."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.torch import kernels, operators
+from bnserve.torch import function, kernels, operators
 from bnserve.torch.binding import LayerBinding
-from bnserve.torch.function import Backend, Normalize, Statistics
+from bnserve.torch.function import Backend
 from bnserve.torch.operators import Vectors
 from bnserve.torch.remote import Remote
 from bnserve.torch.synced import Synced
@@ -15,46 +17,54 @@ from bnserve_kernels.errors import FailedPrecondition, invalid
 
 def eager(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
     """Run the layer on real tensors, in our kernels or on the server wherever they can serve."""
-    layer._check_input_dim(x)  # type: ignore[no-untyped-call]
-    weight, bias, mean, variance = _vectors(layer)
-    buffers, net, training = binding.buffers, binding.net, layer.training or mean is None
-    if mean is not buffers.mean or variance is not buffers.variance or x.is_meta:
+    parameters, held, own = layer._parameters, layer._buffers, binding.buffers
+    try:  # A module's attributes take as long to find as a small kernel takes to run.
+        weight, bias = parameters["weight"], parameters["bias"]
+        mean, variance = held["running_mean"], held["running_var"]
+    except KeyError:  # Pruning and parametrizations compute a weight.
+        weight, bias, mean, variance = (
+            layer.weight,
+            layer.bias,
+            layer.running_mean,
+            layer.running_var,
+        )
+    if mean is not own.mean or variance is not own.variance:
         return _plain(layer, binding, x)
-    is_synced, epsilon = binding.is_synced, layer.eps
-    _check_input(x, binding.channels, training, is_synced)
-    if not training and (binding.is_outdated or binding.is_behind):
-        net.catch_up()
+    training, epsilon = layer.training or mean is None, layer.eps
+    if not training and binding.has_news():
+        binding.net.catch_up()
     has_backward = torch.is_grad_enabled() and (
         x.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
     )
-    x, vectors = kernels.dense(x), (weight, bias, *((None, None) if training else (mean, variance)))
+    vectors: Vectors = (weight, bias, None, None) if training else (weight, bias, mean, variance)
 
-    backend: Backend | None = None
-    if not net.options.local:
-        backend, outcome = _forward_remotely(binding, x, vectors, training and has_backward)
-    if backend is None:
-        if is_synced and binding.session and binding.rounds:
-            backend = Synced(binding.session, binding.rounds)
-        elif not (backend := kernels.kernel_for(x, vectors)) and not training:
-            return _BatchNorm.forward(layer, x)
-        normalize = backend.forward if backend else operators.normalize
-        outcome = normalize(x, vectors, epsilon)
+    # The last call's kernel serves again if x is like that call's, which passed every check.
+    backend = binding.last_kernels[training]
+    if not (backend and (outcome := backend.forward(x, vectors, epsilon))):
+        if x.is_meta:
+            return _plain(layer, binding, x)
+        _check_input(layer, binding, x, training)
+        x = kernels.dense(x)
+        for backend in _backends(binding, x, training, has_backward):
+            if outcome := backend.forward(x, vectors, epsilon):
+                break
+        else:
+            if not training:
+                return _BatchNorm.forward(layer, x)
+            backend, outcome = None, operators.normalize(x, vectors, epsilon)
     y, statistics, count = outcome
-    if backend and has_backward:
-        finished = y, backend, statistics, epsilon, training, binding.note_training
-        y = Normalize.apply(x, weight, bias, finished)  # type: ignore[no-untyped-call]
 
-    if training and mean is not None:
-        if not layer.track_running_stats:
-            binding.note_untracked()
-            return y
-        if count == 1:
-            raise invalid("input", "more than 1 value per channel over all ranks", tuple(x.shape))
-        binding.track(statistics, count)
-        if has_backward:
-            net.end_pass_in_backward(y)
+    is_counted = training and mean is not None and layer.track_running_stats
+    if backend and has_backward:
+        note = None if is_counted else binding.note_training
+        y = function.record(x, weight, bias, (y, backend, statistics, epsilon, training, note))
+    if is_counted:
+        if binding.track(statistics, count) and has_backward:
+            y.register_hook(binding.net.end_unfinished_pass)  # type: ignore[no-untyped-call]
+    elif training:
+        binding.note_untracked()
     return y
 
 
@@ -85,39 +95,27 @@ def _plain(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
     return _BatchNorm.forward(layer, x)
 
 
-def _vectors(layer: _BatchNorm) -> Vectors:
-    parameters, buffers = layer._parameters, layer._buffers
-    try:  # Attributes of a module take as long to find as a small kernel takes to run.
-        mean, variance = buffers["running_mean"], buffers["running_var"]
-        return parameters["weight"], parameters["bias"], mean, variance
-    except KeyError:  # Pruning and parametrizations compute a weight.
-        return layer.weight, layer.bias, layer.running_mean, layer.running_var
-
-
-def _check_input(x: Tensor, channels: int, training: bool, is_synced: bool) -> None:
+def _check_input(layer: _BatchNorm, binding: LayerBinding, x: Tensor, training: bool) -> None:
+    layer._check_input_dim(x)  # type: ignore[no-untyped-call]
     if not x.is_floating_point():
         raise invalid("input", "a floating-point tensor", x.dtype)
-    if training and x.shape[1] != channels:
-        raise invalid("input", f"the session's {channels} channels", tuple(x.shape))
-    if training and not is_synced and x.numel() == channels:
+    if training and x.shape[1] != binding.channels:
+        raise invalid("input", f"the session's {binding.channels} channels", tuple(x.shape))
+    if training and not binding.is_synced and x.numel() == binding.channels:
         raise invalid("input", "more than 1 value per channel when training", tuple(x.shape))
 
 
-def _forward_remotely(
-    binding: LayerBinding, x: Tensor, vectors: Vectors, keep: bool
-) -> tuple[Backend | None, tuple[Tensor, Statistics, int]]:
-    """Run on the session, unless the layer has an ε or statistics that the session has not."""
-    net, layer, training = binding.net, binding.layer, vectors[2] is None
-    record, nothing = binding.replica.record, (None, (x, x, 0))
-    with net.on_host([] if training else [binding]):
-        has_own_statistics = not training and (binding.is_edited or not record.state.primed)
-    if has_own_statistics or record.settings.epsilon != layer.eps or not binding.session:
-        return nothing
+def _backends(
+    binding: LayerBinding, x: Tensor, training: bool, has_backward: bool
+) -> Iterator[Backend]:
+    """Yield the back ends that may serve a call, in order of preference."""
+    net, session = binding.net, binding.session
     rounds = binding.rounds if binding.is_synced else None
-    remote = Remote(binding.session, rounds, keep and not net.options.read_only)
-    outcome = remote.forward(x, vectors, layer.eps)
-    if not training:
-        net.client.written.note(record.id, remote.result.version)
-        if binding.is_behind:
-            net.catch_up()
-    return (remote, outcome) if remote.epsilon == layer.eps else nothing
+    if session and not net.options.local and binding.agrees_with_session(training):
+        keep = training and has_backward and not net.options.read_only
+        yield Remote(session, rounds, keep, None if training else binding.note_version)
+    if session and rounds:
+        yield Synced(session, rounds)
+    elif kernel := kernels.kernel_for(x, training):
+        binding.remember(kernel, training)
+        yield kernel

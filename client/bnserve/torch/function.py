@@ -12,6 +12,8 @@ from bnserve_kernels.arrays import Array
 
 Statistics = Array | Tensor
 """The mean and biased variance that normalized a batch, as the first two rows of a dense matrix."""
+Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+"""Those of x, weight and bias."""
 
 
 class Backend(Protocol):
@@ -21,8 +23,8 @@ class Backend(Protocol):
 
     def forward(
         self, x: Tensor, vectors: Vectors, epsilon: float
-    ) -> tuple[Tensor, Statistics, int]:
-        """Return y, its statistics, and the number of values in each channel of the batch."""
+    ) -> tuple[Tensor, Statistics, int] | None:
+        """Return y, its statistics and each channel's count, or None if it cannot serve."""
 
     def backward(
         self,
@@ -33,11 +35,11 @@ class Backend(Protocol):
         epsilon: float,
         training: bool,
         dy: Tensor,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Return the gradients of x, weight and bias."""
+    ) -> Gradients | None:
+        """Return the gradients, or None if it cannot read dy."""
 
 
-Finished = tuple[Tensor, Backend, Statistics, float, bool, Callable[[], None]]
+Finished = tuple[Tensor, Backend, Statistics, float, bool, Callable[[], None] | None]
 """y, its back end, statistics and ε, whether it is training, and what to call on a gradient."""
 
 
@@ -56,12 +58,14 @@ class Normalize(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         backend, statistics, epsilon, training, note_training = ctx.call
         x, weight, bias = inputs = ctx.saved_tensors
-        if weight is not None and weight.requires_grad:
+        if note_training and weight is not None and weight.requires_grad:
             note_training()
-        if not torch.is_grad_enabled() and _has_memory(dy):
-            if backend.is_synced or not internals.is_intercepted():
-                return *backend.backward(x, weight, bias, statistics, epsilon, training, dy), None
-        elif backend.is_synced:
+        is_plain = backend.is_synced or not internals.is_intercepted()
+        if is_plain and not torch.is_grad_enabled():
+            gradients = backend.backward(x, weight, bias, statistics, epsilon, training, dy)
+            if gradients:
+                return *gradients, None
+        if backend.is_synced:
             raise RuntimeError(
                 "a synced bnserve layer has no double or batched backward: convert the net "
                 "without sync=True, or differentiate a copy.deepcopy of it"
@@ -70,9 +74,13 @@ class Normalize(torch.autograd.Function):
         return *operators.gradients(inputs, given, epsilon, dy), None
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    """Say whether our kernels can read a tensor, unlike one that vmap has batched."""
+record = internals.direct_apply(Normalize)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Say whether a tensor's elements can be read, unlike those of one that vmap has batched."""
     try:
-        return type(tensor) is Tensor and (tensor.data_ptr() != 0 or not tensor.numel())
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+        return is_plain and (tensor.data_ptr() != 0 or not tensor.numel())
     except RuntimeError:
         return False

@@ -1,7 +1,7 @@
 """Everything that leans on torch's private parts, each with a fallback for when it is gone."""
 
 import ctypes
-import functools
+from collections.abc import Callable
 
 import torch
 from torch.autograd import forward_ad
@@ -15,6 +15,7 @@ from bnserve_kernels.threads import MAX_THREADS
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _is_transformed = getattr(torch._C, "_are_functorch_transforms_active", None)
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", None)
+_is_tracing = getattr(torch._C, "_is_tracing", None)
 _knows_dual_level = hasattr(forward_ad, "_current_level")
 
 
@@ -28,27 +29,33 @@ def is_intercepted(default: bool = True) -> bool:
 
     Where torch no longer tells, the answer is `default`, and its own operators do all the work.
     """
-    if not (_is_transformed and _dispatch_modes and _knows_dual_level):
+    if not (_is_transformed and _dispatch_modes and _is_tracing and _knows_dual_level):
         return default
     return bool(
-        _is_transformed()
-        or _dispatch_modes()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or forward_ad._current_level >= 0
+        _is_transformed() or _dispatch_modes() or _is_tracing() or forward_ad._current_level >= 0
     )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """Return `function.apply` without its slow steps for transforms, which never reach it."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def threads() -> tuple[Array, int]:
     """Return the workers for a CPU kernel and their number: torch's own, or failing that ours."""
-    count, seats = min(torch.get_num_threads(), MAX_THREADS), _openmp_seats()
-    return POOL.seats(count) if seats is None else seats, count
+    count = torch.get_num_threads()
+    count = count if count < MAX_THREADS else MAX_THREADS
+    return POOL.seats(count) if _OPENMP_SEATS is None else _OPENMP_SEATS, count
 
 
-@functools.cache
 def _openmp_seats() -> Array | None:
     try:
-        # GNU's, LLVM's and Intel's runtimes all have this entry.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        # GNU's, LLVM's and Intel's runtimes all have these entries.
+        library = ctypes.CDLL(torch._C.__file__)
+        entries = library.GOMP_parallel, library.omp_get_thread_num
     except (AttributeError, OSError):
         return None
-    return seats_for(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
+    return seats_for(*(ctypes.cast(entry, ctypes.c_void_p).value or 0 for entry in entries))
+
+
+_OPENMP_SEATS = _openmp_seats()

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnserve.torch import forward, internals
@@ -31,10 +32,10 @@ class Served(_BatchNorm):
     """The eager forward of a synced layer, which torch.compile leaves alone."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or type(input) is not Tensor or internals.is_intercepted():
+        if is_dynamo_compiling() or type(input) is not Tensor or internals.is_intercepted():
             y = self._traced(input)
         else:
-            y = self._eager(input)
+            y = forward.eager(self, self._binding, input)
         for name in self._after:
             y = getattr(self, name, _unchanged)(y)
         return y
@@ -43,7 +44,7 @@ class Served(_BatchNorm):
         return forward.eager(self, self._binding, x)
 
     def _traced(self, x: Tensor) -> Tensor:
-        can_leave = torch.compiler.is_dynamo_compiling() or not internals.is_intercepted(False)
+        can_leave = is_dynamo_compiling() or not internals.is_intercepted(False)
         if self._binding.is_synced and can_leave and not torch.compiler.is_exporting():
             return self._outside_graph(x)
         return forward.traced(self, self._binding, x)

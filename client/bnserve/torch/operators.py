@@ -12,7 +12,7 @@ from torch.nn import functional
 Vectors = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 """A layer's weight and bias, and its mean and variance unless the batch's own are to be used."""
 
-_trackers: dict[int, weakref.WeakMethod[Callable[[Tensor, int], None]]] = {}
+_trackers: dict[int, weakref.WeakMethod[Callable[[Tensor, int], object]]] = {}
 _numbers = itertools.count()
 
 
@@ -56,7 +56,7 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else tensor.to(dtype)
 
 
-def register_tracker(method: Callable[[Tensor, int], None]) -> Tensor:
+def register_tracker(method: Callable[[Tensor, int], object]) -> Tensor:
     """Return a handle by which `torch.ops.bnserve.track` calls `method`, while its object lives."""
     number = next(_numbers)
     _trackers[number] = weakref.WeakMethod(method, lambda _: _trackers.pop(number))

@@ -1,11 +1,14 @@
 """A layer's Forward and Backward on the server."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from bnserve.blocking import Session
 from bnserve.results import Result
+from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.operators import Vectors
 from bnserve.torch.synced import Rounds, like
 from bnserve_kernels.arrays import Array, as_array
@@ -16,22 +19,25 @@ _DROPPED = np.empty(0)
 class Remote:
     """One call of a layer on its session, with the session's ε and running statistics."""
 
-    result: Result
+    _result: Result
 
-    def __init__(self, session: Session, rounds: Rounds | None, keep: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        rounds: Rounds | None,
+        keep: bool,
+        note_version: Callable[[int], None] | None,
+    ) -> None:
         self._session, self._rounds, self._keep = session, rounds, keep
-        self.is_synced = rounds is not None
+        self._note_version, self.is_synced = note_version, rounds is not None
 
-    @property
-    def epsilon(self) -> float | None:
-        """The ε that the server used."""
-        return self.result.saved.statistics.epsilon if self.result.saved else None
-
-    def forward(self, x: Tensor, vectors: Vectors, epsilon: float) -> tuple[Tensor, Array, int]:
+    def forward(
+        self, x: Tensor, vectors: Vectors, epsilon: float
+    ) -> tuple[Tensor, Array, int] | None:
         weight, bias, mean, _ = vectors
         host = x.cpu()
         y = torch.empty_like(host)
-        self.result = result = self._session.forward(
+        self._result = result = self._session.forward(
             host,
             training=mean is None,
             update=False,
@@ -42,6 +48,10 @@ class Remote:
             sync=self._rounds.next() if self._rounds else None,
             out=as_array("y", y),
         )
+        if self._note_version:
+            self._note_version(result.version)
+        if result.saved and result.saved.statistics.epsilon != epsilon:
+            return None  # Another client has just changed it.
         result.y = _DROPPED  # torch holds x, or recomputes it, and nothing here may hold y.
         return y.to(x.device), np.stack((result.mean, result.variance)), int(result.count)
 
@@ -54,10 +64,12 @@ class Remote:
         epsilon: float,
         training: bool,
         dy: Tensor,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    ) -> Gradients | None:
+        if not has_memory(dy):
+            return None
         host = x.cpu()
         dx, sync = torch.empty_like(host), self._rounds.next() if self._rounds else None
         sums = self._session.backward(
-            self.result, dy.cpu(), x=host, sync=sync, out=as_array("dx", dx)
+            self._result, dy.cpu(), x=host, sync=sync, out=as_array("dx", dx)
         )
         return dx.to(x.device), like(weight, sums.dscale), like(bias, sums.dbias)

@@ -37,6 +37,8 @@ class LayerReplica:
         """Its rows of the kernels' table, and the session as the server last sent it."""
         self.version = record.state.version
         """The session's version, this process's own writes since `record` included."""
+        self.is_unread = False
+        """Whether the server has sent a state that the layer has not looked at."""
         self._ahead_until = 0.0
         table[:: len(table) // AVERAGES] = record.state.mean.size
         table[tracking.WEIGHT] = 1.0
@@ -49,7 +51,12 @@ class LayerReplica:
         if is_new_epoch or not is_ahead:
             moments = np.concatenate((state.mean, state.variance))
             tracking.rebase(self.table, moments, state.batches, is_new_epoch)
+        is_new = state.version != self.record.state.version
         self.record, self.version = record, state.version
+        self.is_unread |= is_new
+
+    def mark_read(self) -> None:
+        self.is_unread = False
 
     def stay_ahead(self, seconds: float) -> None:
         """For a while, ignore states that lack the batches which another rank has yet to send."""

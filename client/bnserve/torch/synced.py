@@ -17,6 +17,7 @@ from bnserve.calls.sessions import merge
 from bnserve.drivers.threads import run
 from bnserve.sync import Sync
 from bnserve.torch import internals
+from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.kernels import has_cuda_kernels
 from bnserve.torch.operators import Vectors
 from bnserve_kernels import formulas
@@ -84,7 +85,9 @@ class Synced:
         epsilon: float,
         training: bool,
         dy: Tensor,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    ) -> Gradients | None:
+        if not has_memory(dy):
+            return None
         shard, batch = _shard(x), Moments(0, *statistics)
         own = reshaped(shard.gradient_sums(dy, batch, epsilon), batch.mean.shape)
         dx = shard.input_gradient(dy, batch, weight, epsilon, self._merge(own))

@@ -5,7 +5,8 @@ planning, call     how a tensor is cut into tiles; Python's side of the compiled
 launch, pool       the compiled call, and the threads that share its tiles
 openmp             the same on OpenMP threads that a caller lends
 pooling            one observation merged and normalized, for local()
-layer, tracking    a framework's layer on tensors given by address, and its running statistics
+layer, tracking    a framework's layer, and its running statistics
+dlpack             reading that framework's tensors
 tiles              the steps on one tile, with the per-channel algebra
 sums, reduce       the first pass
 stream, affine     the second pass

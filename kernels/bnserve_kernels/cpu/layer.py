@@ -1,17 +1,14 @@
-"""A framework's layer as one compiled call each way, on tensors that are given by address.
+"""A framework's layer as one compiled call each way, on the framework's own tensors.
 
-The caller vouches for every address, and 0 stands for an absent scale or bias. Per-channel vectors
-come in any float dtype, named by its place in `FLOATS`. Only the PyTorch layers need this, so it
-compiles apart.
+Each call returns 0, having done nothing, unless it can read every tensor where it lies. Only the
+PyTorch layers need this, so it compiles apart.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.cpu.compile import entry, native
-from bnserve_kernels.cpu.elements import load, store
+from bnserve_kernels.cpu.compile import entry, inline, native
+from bnserve_kernels.cpu.dlpack import Tensor, address_of, read_vector, vector_of, write_vector
 from bnserve_kernels.cpu.job import (
     FROZEN_GRADIENT,
     GRADIENT_SUMS,
@@ -21,91 +18,63 @@ from bnserve_kernels.cpu.job import (
     Job,
 )
 from bnserve_kernels.cpu.launch import PackedPlan, run_job
-from bnserve_kernels.cpu.memory import Doubles, Integers, pointer_at
+from bnserve_kernels.cpu.memory import Doubles, Integers, address, c_function, pointer_at
+from bnserve_kernels.cpu.plan import Plan
 from bnserve_kernels.cpu.planning import plan_of
-from bnserve_kernels.cpu.simd import LANES, read, write
 from bnserve_kernels.layout import Layout
 
-_SCRATCH_VECTORS = 4
+SAVED_ROWS = 3
+"""What Backward needs of its Forward: the mean, the biased variance and the scale, in float64."""
+_SCRATCH_ROWS = 4
+
+_allocate, _free = c_function("PyMem_RawMalloc"), c_function("PyMem_RawFree")
 
 
-class Tiling(NamedTuple):
-    packed: Array
-    scratch: int
-    """How many float64 the call needs for its own use."""
-
-
-def tilings(layout: Layout, training: bool) -> tuple[Tiling, Tiling]:
+def tilings(layout: Layout, training: bool, threads: int) -> tuple[Array, Array]:
     """Work out how `forward` and `backward` cut up tensors of one layout."""
-
-    def tiling(operation: int) -> Tiling:
-        plan = plan_of(layout, operation)
-        partial_sums = 3 * plan.slabs if operation != NORMALIZE else 0
-        return Tiling(np.array(plan, np.int64), (_SCRATCH_VECTORS + partial_sums) * plan.channels)
-
-    if training:
-        return tiling(MOMENTS | NORMALIZE), tiling(GRADIENT_SUMS | INPUT_GRADIENT)
-    return tiling(NORMALIZE), tiling(GRADIENT_SUMS | FROZEN_GRADIENT)
+    there = (
+        plan_of(layout, MOMENTS | NORMALIZE) if training else plan_of(layout, NORMALIZE, threads)
+    )
+    back = plan_of(layout, GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT))
+    return np.array(there, np.int64), np.array(back, np.int64)
 
 
-@native
-def read_vector(dtype: int, source: int, channels: int, target: Doubles) -> None:
-    for at in range(0, channels, LANES):
-        lanes = min(LANES, channels - at)
-        write(target + at, load(dtype, pointer_at(np.uint8, source), at, lanes), lanes)
+@inline
+def _new_scratch(plan: Plan) -> Doubles:
+    """Allocate rows for the call's own use, followed by the slabs' partial sums."""
+    return pointer_at(np.float64, _allocate(8 * (_SCRATCH_ROWS + 3 * plan.slabs) * plan.channels))
 
 
 @native
-def write_vector(dtype: int, target: int, channels: int, source: Doubles) -> None:
-    for at in range(0, channels, LANES):
-        lanes = min(LANES, channels - at)
-        store(dtype, pointer_at(np.uint8, target), at, read(source + at, lanes), lanes)
-
-
-@native
-def _read_parameter(dtype: int, source: int, channels: int, target: Doubles, absent: float) -> None:
-    if source:
-        read_vector(dtype, source, channels, target)
-    else:
+def _read(exporter: int, tensor: Tensor, channels: int, target: Doubles, absent: float) -> int:
+    """Widen a per-channel tensor into `target`, and say whether it could be read."""
+    if not tensor:
         for channel in range(channels):
             target[channel] = absent
+        return 1
+    vector = vector_of(exporter, tensor, channels)
+    if vector.address:
+        read_vector(vector, channels, target)
+    return vector.address != 0
 
 
-@entry
-def forward(
-    packed: PackedPlan,
-    seats: Integers,
-    threads: int,
-    scratch: Doubles,
+@inline
+def _job(
+    plan: Plan,
+    operation: int,
+    tensors: tuple[int, int, int],
     saved: Doubles,
-    x: int,
-    y: int,
+    scratch: Doubles,
     epsilon: float,
-    parameter_dtype: int,
-    scale: int,
-    bias: int,
-    statistics_dtype: int,
-    mean: int,
-    variance: int,
-) -> None:
-    """Write y, and leave the mean, variance and scale that it used in the three rows of `saved`.
-
-    Without a `mean` the statistics are the batch's own.
-    """
-    plan = packed[0]
-    channels, none = plan.channels, pointer_at(np.float64, 0)
-    _read_parameter(parameter_dtype, scale, channels, saved + 2 * channels, 1.0)
-    _read_parameter(parameter_dtype, bias, channels, scratch, 0.0)
-    if mean:
-        read_vector(statistics_dtype, mean, channels, saved)
-        read_vector(statistics_dtype, variance, channels, saved + channels)
-    operation = NORMALIZE if mean else MOMENTS | NORMALIZE
-    job = Job(
+) -> Job:
+    """Describe a call on x, dy and out. Forward and Backward use the scratch rows differently."""
+    channels = plan.channels
+    return Job(
         operation=operation,
-        x=pointer_at(np.uint8, x),
-        dy=pointer_at(np.uint8, 0),
+        x=pointer_at(np.uint8, tensors[0]),
+        dy=pointer_at(np.uint8, tensors[1]),
         mask=pointer_at(np.uint8, 0),
-        out=pointer_at(np.uint8, y),
+        out=pointer_at(np.uint8, tensors[2]),
         mean=saved,
         variance=saved + channels,
         scale=saved + 2 * channels,
@@ -113,60 +82,82 @@ def forward(
         epsilon=epsilon,
         epsilon_outside=0,
         inv_std=scratch + channels,
-        dscale=none,
-        dbias=none,
-        dmean=none,
-        dvariance=none,
-        values=plan.outer * plan.inner,
-        counts=pointer_at(np.int64, 0),
-        partials=scratch + _SCRATCH_VECTORS * channels,
-    )
-    run_job(plan, job, seats, threads)
-
-
-@entry
-def backward(
-    packed: PackedPlan,
-    seats: Integers,
-    threads: int,
-    scratch: Doubles,
-    saved: Doubles,
-    x: int,
-    dy: int,
-    dx: int,
-    epsilon: float,
-    training: int,
-    parameter_dtype: int,
-    dscale: int,
-    dbias: int,
-) -> None:
-    """Write the gradients of the `forward` that filled `saved`."""
-    plan = packed[0]
-    channels, none = plan.channels, pointer_at(np.float64, 0)
-    operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
-    job = Job(
-        operation=operation,
-        x=pointer_at(np.uint8, x),
-        dy=pointer_at(np.uint8, dy),
-        mask=pointer_at(np.uint8, 0),
-        out=pointer_at(np.uint8, dx),
-        mean=saved,
-        variance=saved + channels,
-        scale=saved + 2 * channels,
-        bias=none,
-        epsilon=epsilon,
-        epsilon_outside=0,
-        inv_std=none,
         dscale=scratch,
         dbias=scratch + channels,
         dmean=scratch + 2 * channels,
         dvariance=scratch + 3 * channels,
         values=plan.outer * plan.inner,
         counts=pointer_at(np.int64, 0),
-        partials=scratch + _SCRATCH_VECTORS * channels,
+        partials=scratch + _SCRATCH_ROWS * channels,
     )
-    run_job(plan, job, seats, threads)
-    if dscale:
-        write_vector(parameter_dtype, dscale, channels, job.dscale)
-    if dbias:
-        write_vector(parameter_dtype, dbias, channels, job.dbias)
+
+
+@entry
+def forward(
+    exporter: int,
+    form: Integers,
+    tiling: PackedPlan,
+    seats: Integers,
+    threads: int,
+    saved: Doubles,
+    epsilon: float,
+    x: Tensor,
+    y: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+) -> int:
+    """Write y and the rows of `saved`. Without a `mean` the statistics are the batch's own."""
+    plan, tensors = tiling[0], (address_of(exporter, x, form), 0, address_of(exporter, y, form))
+    channels, scratch = plan.channels, _new_scratch(plan)
+    job = _job(plan, NORMALIZE if mean else MOMENTS | NORMALIZE, tensors, saved, scratch, epsilon)
+    is_ready = bool(scratch) and tensors[0] != 0 and tensors[2] != 0
+    is_ready = is_ready and _read(exporter, scale, channels, job.scale, 1.0) != 0
+    is_ready = is_ready and _read(exporter, bias, channels, job.bias, 0.0) != 0
+    if mean:
+        is_ready = is_ready and _read(exporter, mean, channels, job.mean, 0.0) != 0
+        is_ready = is_ready and _read(exporter, variance, channels, job.variance, 1.0) != 0
+    if is_ready:
+        run_job(plan, job, seats, threads)
+    _free(address(scratch))
+    return is_ready
+
+
+@entry
+def backward(
+    exporter: int,
+    form: Integers,
+    tiling: PackedPlan,
+    seats: Integers,
+    threads: int,
+    saved: Doubles,
+    epsilon: float,
+    training: int,
+    x: Tensor,
+    dy: Tensor,
+    dx: Tensor,
+    dscale: Tensor,
+    dbias: Tensor,
+) -> int:
+    """Write the gradients of the `forward` that filled `saved`. The last two may be absent."""
+    plan = tiling[0]
+    tensors = (
+        address_of(exporter, x, form),
+        address_of(exporter, dy, form),
+        address_of(exporter, dx, form),
+    )
+    channels, scratch = plan.channels, _new_scratch(plan)
+    operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
+    job = _job(plan, operation, tensors, saved, scratch, epsilon)
+    scales, biases = vector_of(exporter, dscale, channels), vector_of(exporter, dbias, channels)
+    is_ready = bool(scratch) and tensors[0] != 0 and tensors[1] != 0 and tensors[2] != 0
+    is_ready &= bool(dscale) == bool(scales.address) and bool(dbias) == bool(biases.address)
+    if is_ready:
+        run_job(plan, job, seats, threads)
+        if dscale:
+            write_vector(scales, channels, job.dscale)
+        if dbias:
+            write_vector(biases, channels, job.dbias)
+    _free(address(scratch))
+    return is_ready

@@ -15,6 +15,7 @@ from bnserve_kernels.layout import Layout
 _KIB, _MIB = 1 << 10, 1 << 20
 _SHARED = 256 * _KIB
 """Less work than this many bytes of float32 is over before another core would have helped."""
+_SHARED_IF_SPINNING = 32 * _KIB
 _CACHED = 256 * _KIB
 """The bytes of a tile that is to stay in the L2 cache, beside its output and the next tile."""
 _NEAR = 8 * _MIB
@@ -29,13 +30,19 @@ _MOST_TILES = 64
 """Bounds the partial sums, which are all the memory that a call needs beside its results."""
 
 
-def plan_of(layout: Layout, operation: int) -> Plan:
+def plan_of(layout: Layout, operation: int, spinning: int = 0) -> Plan:
+    """Choose the tiles of an operation.
+
+    An operation without sums may name how many of its caller's threads are `spinning`. They start
+    at once, and each has in its cache an even share of the rows, which becomes its slab.
+    """
     channels, itemsize = layout.channels, layout.dtype.itemsize
     outer, inner = (layout.outer, layout.inner) if layout.inner else (0, 1)
     size = outer * channels * inner * itemsize
     sums, inputs = bool(operation & REDUCTIONS), 2 if operation & GRADIENT_SUMS else 1
     # A half takes as long as a float32.
-    shared = size * max(1, 4 // itemsize) >= _SHARED
+    by_rows = spinning > 1 and outer >= 4 * spinning and size >= _SHARED_IF_SPINNING
+    shared = by_rows or size * max(1, 4 // itemsize) >= _SHARED
     near, streamed = size * inputs <= _NEAR, size * (inputs + 1) > _STREAMED
     # More tiles balance better and fewer cost less, so their number grows as the root of the size.
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
@@ -45,12 +52,17 @@ def plan_of(layout: Layout, operation: int) -> Plan:
     planar, fold, pieces = inner >= LANES and not as_columns, 1, 1
     if planar:
         group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
+        if by_rows:
+            group, slabs = _even_part(channels, divide_up(channels, WIDTH), 1), spinning
         if outer < 4 * slabs:
             pieces = max(1, min(slabs, inner // 1024))
     else:
         # Terms that fell out of the L1 cache would queue behind the loads from memory.
         width = WIDTH // 2 if streamed and itemsize == 8 else WIDTH
-        group, slabs = _cut_columns(outer, channels, inner, itemsize, tiles, width)
+        group, slabs = _cut_columns(
+            outer, channels, inner, itemsize, 1 if by_rows else tiles, width
+        )
+        slabs = spinning if by_rows else slabs
         fold = _fold(outer, channels * inner) if group >= channels > 0 else 1
     rows = _even_part(outer, divide_up(slabs, pieces), fold)
     length = min(inner, _even_part(inner, pieces, 2 * LANES))

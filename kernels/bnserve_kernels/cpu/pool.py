@@ -26,7 +26,7 @@ _SPIN_NANOSECONDS = 50_000
 
 # The words of a seat, which has cache lines of its own. The offer follows the last seat.
 _STATE, _LOCK, _TAKEN, _SEAT = 0, 1, 16, 32
-TEAM_START, TEAM_MEMBER, TEAM_JOINED = 2, 3, 4
+TEAM_START, TEAM_MEMBER, TEAM_NUMBER = 2, 3, 4
 """Words of the first seat, where the workers are an OpenMP team: see `openmp`."""
 _OFFER = MAX_THREADS * _SEAT
 _IDLE, _ASLEEP, _INVITED, _BUSY = range(4)
@@ -71,7 +71,6 @@ def _lead(seats: Integers, offer: _Offer) -> None:
     for seat in range(offer.threads):
         seats[seat * _SEAT + _TAKEN] = 0
     if seats[TEAM_START]:
-        seats[TEAM_JOINED] = 0
         system.call_at(seats[TEAM_START], seats[TEAM_MEMBER], seats, 0, 0)
         return
     for seat in range(_SEAT, offer.threads * _SEAT, _SEAT):

@@ -32,13 +32,13 @@ def nanoseconds() -> int:
 
 @primitive
 def call_at(*_: Type) -> Emitter:
-    """Call the C function at the first argument's address with the others, for no result."""
+    """Call the C function at the first argument's address with the others, for any int it gives."""
 
-    def emit(builder: Any, function: Any, *args: Any) -> None:
-        prototype = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
-        builder.call(builder.inttoptr(function, prototype.as_pointer()), args)
+    def emit(builder: Any, function: Any, *args: Any) -> Any:
+        prototype = ir.FunctionType(ir.IntType(32), [arg.type for arg in args])
+        return builder.call(builder.inttoptr(function, prototype.as_pointer()), args)
 
-    return types.none, emit
+    return types.int32, emit
 
 
 @primitive

@@ -12,28 +12,55 @@ never grow. Each entry here holds the GIL throughout: no thread or signal sees o
 """
 
 import math
-from typing import Annotated, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from bnserve_kernels.cpu.compile import entry, inline, native
+from bnserve_kernels.cpu.dlpack import Tensor, Vector, read_vector, vector_of, write_vector
 from bnserve_kernels.cpu.elements import itemsize
-from bnserve_kernels.cpu.layer import read_vector, write_vector
-from bnserve_kernels.cpu.memory import Doubles, address, copy_bytes, pointer_at, stack
+from bnserve_kernels.cpu.memory import Doubles, Integers, address, copy_bytes, pointer_at, stack
 
 CURRENT, WRITTEN, PASS, UNSENT, AVERAGES = range(5)
 CHANNELS, BATCHES, COUNT, WEIGHT, CUMULATIVE, HEADER = range(6)
 """WEIGHT is the share that exponential averaging gives to all of an average's batches together."""
-TRACKED, EDITED, MIXED, NOT_FINITE = range(4)
+TRACKED, EDITED, MIXED, NOT_FINITE, UNREADABLE = range(5)
 """What `track` did. MIXED: batches of the other kind of averaging must be sent first."""
 
 _CHUNK = 256
 _chunk = stack(types.float64, _CHUNK)
 _header = stack(types.float64, HEADER)
 
-Buffers: TypeAlias = Annotated[tuple[int, int, int, int], types.UniTuple(types.int64, 4)]
-"""The dtype of a layer's dense mean and variance, their addresses, and that of its int64 tally."""
+
+class Buffers(NamedTuple):
+    """A layer's three buffers, found in host memory."""
+
+    mean: Vector
+    variance: Vector
+    batches: Vector
+
+
+@inline
+def _find(
+    layer: Doubles, exporter: int, mean: Tensor, variance: Tensor, batches: Tensor
+) -> Buffers:
+    channels = int(layer[CHANNELS])
+    return Buffers(
+        vector_of(exporter, mean, channels),
+        vector_of(exporter, variance, channels),
+        vector_of(exporter, batches, 0),
+    )
+
+
+@inline
+def _is_found(buffers: Buffers) -> bool:
+    return bool(buffers.mean.address and buffers.variance.address and buffers.batches.address)
+
+
+@inline
+def _tally(buffers: Buffers) -> Integers:
+    return pointer_at(np.int64, buffers.batches.address)
 
 
 @inline
@@ -67,14 +94,15 @@ def _update(target: Doubles, header: Doubles, moments: Doubles, correction: floa
 
 
 @native
-def _differs(dtype: int, buffer: int, channels: int, written: Doubles) -> int:
+def _differs(buffer: Vector, channels: int, written: Doubles) -> int:
     """Say whether a buffer holds other values than `written` has when rounded to its dtype."""
-    held, expected, rounded, differences = _chunk(), _chunk(), _chunk(), 0
+    held, expected, dtype, differences = _chunk(), _chunk(), buffer.dtype, 0
+    rounded = Vector(address(_chunk()), dtype)
     for start in range(0, channels, _CHUNK):
         size = min(_CHUNK, channels - start)
-        read_vector(dtype, buffer + start * itemsize(dtype), size, held)
-        write_vector(dtype, address(rounded), size, written + start)
-        read_vector(dtype, address(rounded), size, expected)
+        read_vector(Vector(buffer.address + start * itemsize(dtype), dtype), size, held)
+        write_vector(rounded, size, written + start)
+        read_vector(rounded, size, expected)
         for at in range(size):
             both_nan = (held[at] != held[at]) & (expected[at] != expected[at])
             differences += (held[at] != expected[at]) & (not both_nan)
@@ -83,53 +111,68 @@ def _differs(dtype: int, buffer: int, channels: int, written: Doubles) -> int:
 
 @native
 def _is_edited(layer: Doubles, buffers: Buffers) -> int:
-    dtype, mean, variance, batches = buffers
     written, channels = _average(layer, WRITTEN), int(layer[CHANNELS])
     return int(
-        (pointer_at(np.int64, batches)[0] != written[BATCHES])
-        + _differs(dtype, mean, channels, written + HEADER)
-        + _differs(dtype, variance, channels, written + HEADER + channels)
+        (_tally(buffers)[0] != written[BATCHES])
+        + _differs(buffers.mean, channels, written + HEADER)
+        + _differs(buffers.variance, channels, written + HEADER + channels)
     )
 
 
 @native
 def _read_buffers(buffers: Buffers, average: Doubles) -> None:
-    dtype, mean, variance, batches = buffers
     channels = int(average[CHANNELS])
-    average[BATCHES] = pointer_at(np.int64, batches)[0]
-    read_vector(dtype, mean, channels, average + HEADER)
-    read_vector(dtype, variance, channels, average + HEADER + channels)
+    average[BATCHES] = _tally(buffers)[0]
+    read_vector(buffers.mean, channels, average + HEADER)
+    read_vector(buffers.variance, channels, average + HEADER + channels)
 
 
 @native
 def _write_buffers(layer: Doubles, buffers: Buffers) -> None:
-    dtype, mean, variance, batches = buffers
     channels = int(layer[CHANNELS])
-    pointer_at(np.int64, batches)[0] = int(layer[BATCHES])
-    write_vector(dtype, mean, channels, layer + HEADER)
-    write_vector(dtype, variance, channels, layer + HEADER + channels)
+    _tally(buffers)[0] = int(layer[BATCHES])
+    write_vector(buffers.mean, channels, layer + HEADER)
+    write_vector(buffers.variance, channels, layer + HEADER + channels)
     _read_buffers(buffers, _average(layer, WRITTEN))
 
 
 @entry
-def is_edited(layer: Doubles, buffers: Buffers) -> int:
-    """Say whether the buffers have changed since they were last written."""
-    return _is_edited(layer, buffers)
+def is_readable(
+    layer: Doubles, exporter: int, mean: Tensor, variance: Tensor, batches: Tensor
+) -> int:
+    """Say whether the buffers are dense, on the host, and of the layer's size."""
+    return _is_found(_find(layer, exporter, mean, variance, batches))
 
 
 @entry
-def write_buffers(layer: Doubles, buffers: Buffers, overwrite: int) -> int:
-    """Write the statistics to the buffers, unless those are edited. Says whether it did."""
-    if not overwrite and _is_edited(layer, buffers):
-        return 0
-    _write_buffers(layer, buffers)
-    return 1
+def is_edited(
+    layer: Doubles, exporter: int, mean: Tensor, variance: Tensor, batches: Tensor
+) -> int:
+    """Say whether the buffers are readable, and have changed since they were last written."""
+    buffers = _find(layer, exporter, mean, variance, batches)
+    return _is_edited(layer, buffers) if _is_found(buffers) else 0
+
+
+@entry
+def write_buffers(
+    layer: Doubles, exporter: int, mean: Tensor, variance: Tensor, batches: Tensor, overwrite: int
+) -> int:
+    """Write the statistics to the buffers, unless those are edited. Returns whether they are."""
+    buffers = _find(layer, exporter, mean, variance, batches)
+    if _is_found(buffers):
+        if not overwrite and _is_edited(layer, buffers):
+            return 1
+        _write_buffers(layer, buffers)
+    return 0
 
 
 @entry
 def track(
     layer: Doubles,
-    buffers: Buffers,
+    exporter: int,
+    mean: Tensor,
+    variance: Tensor,
+    batches: Tensor,
     moments: Doubles,
     count: int,
     momentum: float,
@@ -140,6 +183,9 @@ def track(
 
     A negative `momentum` means cumulative averaging. With `send` the batch also joins PASS.
     """
+    buffers = _find(layer, exporter, mean, variance, batches)
+    if not _is_found(buffers):
+        return UNREADABLE
     header, this_pass = _header(), _average(layer, PASS)
     header[BATCHES], header[COUNT] = 1.0, count
     header[WEIGHT], header[CUMULATIVE] = max(momentum, 0.0), 1.0 if momentum < 0 else 0.0
