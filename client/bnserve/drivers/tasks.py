@@ -5,11 +5,13 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from bnserve.drivers import Handle, resume
 from bnserve.transport.call import Call, Plan
+from bnserve.transport.channels import DirectChannel
 from bnserve.transport.connection import Connection
 
 P = ParamSpec("P")
@@ -47,19 +49,17 @@ async def run(connection: Connection, plan: Plan[T], sent: "Sent | None" = None)
 class Sent:
     """A call that is under way."""
 
-    __slots__ = ("_done", "_fd", "_seconds", "_target", "call")
+    __slots__ = ("_done", "_seconds", "_target", "call")
 
     def __init__(self, connection: Connection, call: Call, waiting: bool = False) -> None:
         """The event loop itself reads the reply for a caller that is `waiting`, where it can."""
         self._target, self.call = call.target or connection, call
         self._seconds = connection.timeout + call.patience
         self._done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._fd: int | None = None
         call.notify = functools.partial(_wake, self._done, threading.get_ident())
         if waiting and call.target is None:
-            self._fd = connection.submit_polled(call)
-            if self._fd is not None:
-                self._done.get_loop().add_reader(self._fd, self._poll, connection)
+            if channel := connection.submit_polled(call):
+                _Poller.watch(self._done.get_loop(), channel, connection, call)
         else:
             self._target.submit(call)
 
@@ -72,24 +72,50 @@ class Sent:
                 await done
             finally:
                 timer.cancel()
-        self._stop_polling()
         if not done.result():
             self.call.outcome = self._target.time_out(self.call)
         return done.result()
 
     def abandon(self) -> None:
-        self._stop_polling()
         self._target.abandon(self.call)
 
-    def _poll(self, connection: Connection) -> None:
-        if not connection.poll(self.call):
-            self._stop_polling()
 
-    def _stop_polling(self) -> None:
-        if self._fd is not None:
-            fd, self._fd = self._fd, None
-            self._done.get_loop().remove_reader(fd)
-            os.close(fd)
+class _Poller:
+    """Has an event loop read a direct channel's replies, which spares two changes of thread.
+
+    It stays registered from call to call, until the channel has data that no call here polls for.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, channel: DirectChannel) -> None:
+        self._loop, self._key = loop, (id(loop), id(channel))
+        self._channel = channel
+        self._polled: tuple[Connection, int] | None = None
+        # A descriptor of its own, since another thread may close the channel's at any time.
+        self._fd = os.dup(channel.fileno())
+        weakref.finalize(self, os.close, self._fd)
+        loop.add_reader(self._fd, self._on_readable)
+        _pollers[self._key] = self
+
+    @classmethod
+    def watch(
+        cls,
+        loop: asyncio.AbstractEventLoop,
+        channel: DirectChannel,
+        connection: Connection,
+        call: Call,
+    ) -> None:
+        with contextlib.suppress(OSError):  # The connection's thread takes over.
+            poller = _pollers.get((id(loop), id(channel))) or cls(loop, channel)
+            poller._polled = connection, call.id
+
+    def _on_readable(self) -> None:
+        if not (self._polled and self._polled[0].poll(self._channel, self._polled[1])):
+            self._loop.remove_reader(self._fd)
+            del _pollers[self._key]
+
+
+_pollers = weakref.WeakValueDictionary[tuple[int, int], _Poller]()
+"""By the ids of their loop and channel. A loop holds each for as long as it is registered."""
 
 
 def _wake(done: asyncio.Future[bool], loop_thread: int) -> None:

@@ -195,7 +195,7 @@ class DirectChannel:
         return bool(self._socket.unsent)
 
     def fileno(self) -> int:
-        return self._fd
+        return self._socket.fileno()
 
     def can_write(self) -> bool:
         return not self._socket.unsent

@@ -90,33 +90,33 @@ class Connection:
                     self._detach(link, None)
             raise
 
-    def submit_polled(self, call: Call) -> int | None:
+    def submit_polled(self, call: Call) -> DirectChannel | None:
         """Send `call` without blocking, for an event loop.
 
-        This may return a descriptor, which is the caller's to close. The caller then calls `poll`
-        whenever that is readable. Otherwise the connection's thread brings the outcome.
+        If this returns a channel, call `poll` whenever that is readable. Otherwise the connection's
+        thread brings the outcome.
         """
         link = self._link
         is_alone = not (self._awaited or (self._bypass and self._bypass._awaited))
         if not (link and is_alone and ordering.is_quick(call)):
             self.submit(call)
         elif link := self._queue(call, will_pump=isinstance(link.channel, DirectChannel)):
-            fd = os.dup(link.channel.fileno()) if isinstance(link.channel, DirectChannel) else None
-            self._pump(link, bool, 0.0, is_polled=fd is not None)
-            return fd
+            direct = link.channel if isinstance(link.channel, DirectChannel) else None
+            self._pump(link, bool, 0.0, is_polled=direct is not None)
+            return direct
         return None
 
-    def poll(self, call: Call) -> bool:
-        """Read what has arrived for `call`, and return whether to poll for it again."""
-        awaited, id = self._awaited, call.id
+    def poll(self, channel: DirectChannel, id: int) -> bool:
+        """Read what `channel` has for the call `id`. Returns False if that is another's task."""
+        awaited = self._awaited
         with self._lock:
             link = self._link
-            if not (link and self._is_open and id in awaited) or link.pumper or len(awaited) > 1:
+            if not (link and link.channel is channel) or link.pumper or awaited.keys() != {id}:
                 self._changed.notify()
                 return False
             link.pumper = threading.get_ident()
         self._pump(link, lambda: id in awaited, 0.0, is_polled=True)
-        return id in awaited and link is self._link
+        return True
 
     def awaits(self, call: Call) -> bool:
         return self._awaited.get(call.id) is call

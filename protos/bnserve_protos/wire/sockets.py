@@ -110,16 +110,18 @@ class FrameSocket:
 
     def flush(self) -> bool:
         """Send what the socket will take of the unsent frame, and return whether that was all."""
-        unsent, tls = self.unsent, self._tls
+        unsent = self.unsent
         try:
             while unsent:
-                count = tls.send(unsent[0]) if tls else self._socket.sendmsg(unsent, (), _NO_SIGNAL)
+                if self._tls:
+                    count = self._send_records(self._tls, memoryview(unsent[0]))
+                else:
+                    count = self._socket.sendmsg(unsent, (), _NO_SIGNAL)
                 while unsent and count >= len(unsent[0]):
                     count -= len(unsent.pop(0))
                 if count:
                     unsent[0] = memoryview(unsent[0])[count:]
-                    if not tls:
-                        return False
+                    return False
         except WOULD_BLOCK:
             return False
         return True
@@ -133,6 +135,21 @@ class FrameSocket:
     def close(self) -> None:
         self.unsent = []
         self._socket.close()
+
+    def _send_records(self, tls: ssl.SSLSocket, data: memoryview) -> int:
+        """Send until the socket is full, corked, as each record would otherwise leave alone."""
+        count = tls.send(data)
+        if count < len(data):
+            self._cork(True)
+            with contextlib.suppress(*WOULD_BLOCK):
+                while count < len(data):
+                    count += tls.send(data[count:])
+            self._cork(False)
+        return count
+
+    def _cork(self, is_on: bool) -> None:
+        if hasattr(socket, "TCP_CORK"):
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, is_on)
 
     def _take_decrypted(self, tls: ssl.SSLSocket) -> None:
         """Buffer the rest of a TLS record, since polling the socket would never show it."""
