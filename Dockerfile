@@ -25,7 +25,8 @@ ENV BNSERVE_LISTEN=0.0.0.0:50051 \
     BNSERVE_STORE=/data/store.sqlite
 USER 10001:10001
 VOLUME ["/data", "/var/cache/bnserve"]
-EXPOSE 50051 9464
+# 50052 is for BNSERVE_DIRECT=0.0.0.0:50052.
+EXPOSE 50051 50052 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python3", "-c", "import http.client, os, sys; port = os.environ['BNSERVE_METRICS'].split(':')[-1]; probe = http.client.HTTPConnection('127.0.0.1', int(port)); probe.request('GET', '/readyz'); sys.exit(probe.getresponse().status != 200)"]
 ENTRYPOINT ["bnserve"]

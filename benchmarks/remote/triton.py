@@ -33,7 +33,8 @@ REGION_BYTES = 128 << 20
 def start(folder: Path, port: int) -> subprocess.Popen[bytes]:
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
     stub = home / f"python_backend_stubs/3.{sys.version_info.minor}/triton_python_backend_stub"
-    shutil.copy(stub, home / "backends/python")
+    if not (home / "backends/python" / stub.name).exists():  # Another server may be running it.
+        shutil.copy(stub, home / "backends/python")
     (folder / "bn/1").mkdir(parents=True)
     (folder / "bn/config.pbtxt").write_text(CONFIG % len(os.sched_getaffinity(0)))
     shutil.copy(Path(__file__).with_name("triton_model.py"), folder / "bn/1/model.py")

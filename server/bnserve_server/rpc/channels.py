@@ -1,7 +1,6 @@
 """The two channels that can move a stream's frames: gRPC, and a direct socket."""
 
 import asyncio
-import ssl
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,7 +14,7 @@ from bnserve_server.metrics import Metrics
 from bnserve_server.rpc.admission import Context
 from bnserve_server.rpc.watchdog import Watchdog
 
-GONE = (grpc.aio.BaseError, ConnectionError, EOFError, TimeoutError, ssl.SSLError)
+GONE = (grpc.aio.BaseError, OSError, EOFError)
 """What a channel raises when the client is no longer there."""
 
 _NO_CHUNK = memoryview(b"")

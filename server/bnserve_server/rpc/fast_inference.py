@@ -38,6 +38,7 @@ class _Plan(NamedTuple):
     shape: tuple[int, int, int]
     """x as (outer, channels, inner)."""
     nbytes: int
+    is_inline: bool
     reply: bytes
     """Serialized without its id, and without the elements of an inline y, which would end it."""
 
@@ -56,7 +57,10 @@ class FastInference:
             return
         if (session := await self._session(request)) is None:
             return
-        x = inputs.Input(self._core, call, request, tensors.described("x", request.x), session)
+        try:
+            x = inputs.Input(self._core, call, request, tensors.described("x", request.x), session)
+        except Error:
+            return  # Another session has taken the name meanwhile.
         spec, layout, (key, data) = x.spec, x.layout, _split(request)
         is_small = 0 < spec.nbytes <= _MOST_BYTES and len(key) <= _MOST_KEY_BYTES
         if x.is_rearranged or x.device != "cpu" or not is_small:
@@ -72,7 +76,7 @@ class FastInference:
         reply = b"".join(pb.Reply(forward=part).SerializeToString() for part in parts)
         shape = layout.outer, layout.channels, layout.inner
         self._plans[key] = _Plan(
-            session.id, spec.dtype, shape, spec.nbytes, reply[: len(reply) - len(data)]
+            session.id, spec.dtype, shape, spec.nbytes, bool(data), reply[: len(reply) - len(data)]
         )
 
     async def answer(self, stream: StreamState, calls: Sequence[pb.Call], start: int) -> int:
@@ -80,7 +84,7 @@ class FastInference:
         began, request = perf_counter(), calls[start].forward
         key, data = _split(request)
         plan = self._plans.get(key)
-        session = await self._session(request) if plan else None
+        session = await self._session(request) if plan and plan.is_inline == bool(data) else None
         if not (plan and session and session.id == plan.session_id):
             return 0
         run: list[bytes] = _run_of(calls, start, key, plan.nbytes) if data else [data]
