@@ -1,12 +1,17 @@
-"""What shared statistics cost a training job: python -m benchmarks.training [PART ...]."""
+"""What shared statistics cost a training job: python -m benchmarks.training [PART ...].
+
+NETS=MLP,ResNet-18 in the environment narrows the part `nets`.
+"""
 
 import argparse
 import copy
 import functools
 import itertools
+import math
 import os
 import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,9 +22,9 @@ from torch import nn
 
 import bnserve
 from benchmarks import report, timing
+from benchmarks.nets import NETS
 from benchmarks.timing import Call
 from tests.servers import ServerProcess
-from tests.torch.resnet import ResNet18
 
 Row = list[object]
 
@@ -31,7 +36,9 @@ OBSERVATIONS = [
     ((16,), (17,), np.float32),
 ]
 """(batch, channels, dtype)."""
-IMAGES = [(32, 3, 32, 32), (128, 3, 32, 32), (8, 3, 224, 224), (32, 3, 224, 224)]
+IMAGES = list(itertools.product([(32, 3, 32, 32), (8, 3, 128, 128)], ["NCHW", "NHWC"]))
+VECTORS = [((64, 784), "NC"), ((1024, 784), "NC")]
+NET_SECONDS = 2.5
 TENSORS = [(4, 16, 4, 4), (16, 64, 28, 28)]
 SYNC_ROUNDS, SYNC_CHANNELS = 500, 64
 
@@ -74,30 +81,72 @@ def observations(client: bnserve.Client, _: Path) -> str:
     return report.table(header, itertools.starmap(row, OBSERVATIONS))
 
 
-def resnet(client: bnserve.Client, _: Path) -> str:
-    def stepper(net: nn.Module, x: torch.Tensor) -> Call:
-        optimizer, labels = torch.optim.SGD(net.parameters(), lr=1e-3), torch.arange(len(x))
+def nets(client: bnserve.Client, _: Path) -> str:
+    """A training step and an inference, plain and with `local=True`.
 
-        def step() -> torch.Tensor:
+    The two take turns step by step, which a write in the background would disturb for both. So
+    that write is timed apart, and charged to the converted net in full for each second it runs.
+    """
+
+    def stepper(net: nn.Module, x: torch.Tensor) -> Call:
+        optimizer, labels = (
+            torch.optim.SGD(net.parameters(), lr=1e-4),
+            torch.randint(10, x.shape[:1]),
+        )
+
+        def step() -> None:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(net(x), labels)
-            loss.backward()
+            nn.functional.cross_entropy(net(x), labels).backward()
             optimizer.step()
-            return loss
 
         return step
 
-    def row(shape: tuple[int, ...]) -> Row:
-        plain, x = ResNet18(), torch.randn(shape)
-        served = bnserve.torch.convert(copy.deepcopy(plain), client, f"resnet{shape}", local=True)
-        steps = {"torch": stepper(plain, x), "ours": stepper(served, x)}
-        torch.testing.assert_close(steps["ours"](), steps["torch"](), rtol=1e-4, atol=0)
-        times = {name: list[float]() for name in steps}
-        for _, name in itertools.product(range(25), steps):
-            times[name].append(timing.seconds_per_call(steps[name], 1))
-        return [shape, *compared(*map(statistics.median, times.values()))]
+    def speed(plain: Call, ours: Call, write: Call, seconds: float) -> tuple[float, float]:
+        """Return plain PyTorch's time, and our speed against it."""
+        times, writes, deadline = (
+            list[tuple[float, float]](),
+            list[float](),
+            time.monotonic() + seconds,
+        )
+        plain(), ours(), write()
+        while len(times) < 7 or time.monotonic() < deadline:
+            order = (plain, ours) if len(times) % 2 else (ours, plain)
+            taken = {call: timing.seconds_per_call(call, 1) for call in order}
+            times.append((taken[plain], taken[ours]))
+            if len(writes) < 3:
+                writes.append(timing.seconds_per_call(write, 1))
+        ratio = statistics.median(theirs / own for theirs, own in times)
+        return statistics.median(theirs for theirs, _ in times), ratio / (
+            1 + statistics.median(writes)
+        )
 
-    return report.table(["Images", "PyTorch", "`local=True`", "Ratio"], map(row, IMAGES))
+    def row(name: str, shape: tuple[int, ...], order: str) -> Row:
+        plain, x, model = NETS[name](), torch.randn(shape), client.model(f"{name} {shape} {order}")
+        if order == "NHWC":
+            plain, x = (each.to(memory_format=torch.channels_last) for each in (plain, x))
+        # Sharing the parameters keeps their place in memory out of the comparison.
+        served = copy.deepcopy(plain, {id(each): each for each in plain.parameters()})
+        bnserve.torch.convert(served, client, model.name, local=True, flush_every=math.inf)
+        torch.testing.assert_close(served(x), plain(x), rtol=1e-2, atol=1e-2)
+        session = client.session(model.name, model.layers()[0].layer)
+        # Reading a session first writes the net's batches. An idle net reads its model instead.
+        training = speed(stepper(plain, x), stepper(served, x), session.state, NET_SECONDS)
+        plain.eval(), served.eval()
+        with torch.no_grad():
+            plain.load_state_dict(served.state_dict())
+            torch.testing.assert_close(served(x), plain(x), rtol=1e-2, atol=1e-2)
+            inference = speed(lambda: plain(x), lambda: served(x), model.states, NET_SECONDS / 2)
+        ratios.append((training[1], inference[1]))
+        figures = (
+            (report.duration(seconds), f"{ratio:.2f}×") for seconds, ratio in (training, inference)
+        )
+        return [name, shape, order, *itertools.chain(*figures)]
+
+    ratios, chosen = list[tuple[float, float]](), os.environ.get("NETS", ",".join(NETS)).split(",")
+    rows = [row(name, *cell) for name in chosen for cell in (VECTORS if name == "MLP" else IMAGES)]
+    means = [f"{timing.geometric_mean(column):.3f}×" for column in zip(*ratios, strict=True)]
+    header = ["Net", "Input", "Order", "Plain step", "Speed", "Plain inference", "Speed"]
+    return report.table(header, [*rows, ["Geometric mean", "", "", "", means[0], "", means[1]]])
 
 
 def layers(client: bnserve.Client, folder: Path) -> str:
@@ -177,7 +226,7 @@ def compared(peer: float, ours: float) -> Row:
     return [report.duration(peer), report.duration(ours), f"{ours / peer:.2f}"]
 
 
-PARTS = {"observations": observations, "resnet": resnet, "layers": layers, "sync": sync_round}
+PARTS = {"observations": observations, "nets": nets, "layers": layers, "sync": sync_round}
 
 
 def main() -> None:

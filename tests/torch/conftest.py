@@ -33,3 +33,21 @@ def twins(convert):
         return plain, convert(copy.deepcopy(plain))
 
     return make
+
+
+@pytest.fixture
+def local(client, model):
+    return functools.partial(bnserve.torch.convert, client=client, model=model, local=True)
+
+
+@pytest.fixture(scope="session")
+def other_client(server):
+    """A second client, whose writes the nets under test hear of only from the server."""
+    with server.connect() as connected:
+        yield connected
+
+
+@pytest.fixture
+def stored(client, model):
+    """Reads the sessions, after the batches that `client`'s nets have yet to send."""
+    return lambda: client.model(model).states()

@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import bnserve
@@ -20,6 +23,7 @@ JOBS = {
     "reentrant": {"local": False, "reentrant": True},
     "non_reentrant": {"local": True, "reentrant": False},
 }
+SHARDED = ["sharded_then_converted", "converted_then_sharded"]
 RESTARTED = ["remote", "local"]
 
 
@@ -47,6 +51,46 @@ def train(net, shard=lambda x, step: x, ranks=1, before=lambda step: None):
         # DistributedDataParallel averages the ranks' gradients.
         ((net(shard(x, step)) - 1).square().sum() * ranks / len(x)).backward()
         optimizer.step()
+
+
+def train_sharded(client, job, rank):
+    net, mesh = Net(), init_device_mesh("cpu", (2,))
+    steps = [
+        lambda: [fully_shard(part, mesh=mesh) for part in (net.stem[1], net.body, net)],
+        lambda: bnserve.torch.convert(net, client, job, sync=True, local=True),
+    ]
+    for step in steps if job == SHARDED[0] else steps[::-1]:
+        step()
+    train(net, lambda x, _: x[rank::2], 2)
+    if rank == 0:
+        net.state_dict()  # It must not wait for the other rank.
+    bnserve.torch.push(net)
+    dist.barrier()
+    bnserve.torch.pull(net)
+    state = bnserve.torch.revert(net).state_dict()
+    state = {name: getattr(t, "full_tensor", t.clone)() for name, t in state.items()}
+    net(torch.randn(4, 2, 5, 5).double())
+    return state
+
+
+def check_tracing(client, rank):
+    """Train a compiled synced net, after everything that it must refuse."""
+    net, x = Net(), torch.randn(4, 2, 5, 5).double()
+    bnserve.torch.convert(net, client, "refusing", sync=True, local=True)
+    for call, advice in [
+        (lambda: torch.compile(net, fullgraph=True, backend="eager")(x), "without fullgraph"),
+        (lambda: torch.export.export(net, (x,)), "eval"),
+        (lambda: torch.jit.trace(net, x), "eval"),
+        (lambda: torch.func.grad(lambda x: net(x).sum())(x), "eval"),
+        (lambda: net(x).sum().backward(create_graph=True), "without sync"),
+    ]:
+        with pytest.raises(Exception, match=advice):
+            call()
+    torch.compiler.reset()
+    net = bnserve.torch.convert(Net(), client, "compiled", sync=True, local=True)
+    parallel = nn.parallel.DistributedDataParallel(net)
+    train(torch.compile(parallel, backend="eager"), lambda x, _: x[rank::2], 2)
+    return net.state_dict()
 
 
 def main(folder, address, rank):
@@ -86,6 +130,10 @@ def main(folder, address, rank):
     net = bnserve.torch.convert(Net(), client, "reentrant", sync=True, state="module")
     train(nn.parallel.DistributedDataParallel(net), lambda x, _: x[rank::2], 2)
     results["relaunched"] = net.state_dict()
+
+    for job in SHARDED:
+        results[job] = train_sharded(client, job, rank)
+    results["compiled"] = check_tracing(client, rank)
 
     torch.save(results, folder / f"rank{rank}.pt")
     client.close()

@@ -4,14 +4,19 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import bnserve
-from bnserve.torch import convert, revert
+from bnserve.torch import convert, push, revert
+from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train
 
 
 class BatchNormAct2d(nn.BatchNorm2d):
@@ -70,6 +75,7 @@ def test_timms_layer_keeps_its_dropout_and_activation(twins):
         ([nn.BatchNorm1d(2), Doubling(2)], "'1', a Doubling that has a forward of its own"),
         ([nn.BatchNorm1d(2), nn.LazyBatchNorm1d()], "lazy"),
         ([nn.InstanceNorm1d(2)], "at least one"),
+        ([nn.BatchNorm1d(2), nn.BatchNorm1d(2, device="meta")], "meta device"),
     ],
 )
 def test_a_net_that_cannot_be_converted_is_left_alone(client, model, layers, message):
@@ -148,7 +154,6 @@ def test_copies_and_reverted_nets_are_plain(twins, client, model, leave):
     x = torch.randn(6, 2)
     plain(x), served(x)
 
-    served.state_dict()
     left = leave(served)
 
     assert [type(layer) for layer in left] == [nn.BatchNorm1d] * 2
@@ -165,3 +170,90 @@ def test_a_net_can_be_saved_after_its_client_has_closed(server, model):
     nn.init.zeros_(net.weight)
     with pytest.warns(bnserve.UpdateWarning, match="closed"):
         assert type(revert(net)) is nn.BatchNorm1d
+
+
+def test_a_job_resumes_from_an_earlier_checkpoint_with_its_own_parameters(client, model, stored):
+    net = convert(conv_net(), client, model, local=True)
+    train(net)
+    earlier = checkpoint_of(net)
+    train(net)
+    push(net)
+    (resumed := conv_net()).load_state_dict(earlier)
+    with pytest.raises(bnserve.Conflict, match="state='module' to resume"):
+        convert(resumed, client, model, local=True)
+
+    convert(resumed, client, model, local=True, state="module")
+
+    assert_close(resumed.state_dict(), earlier, rtol=0, atol=0)
+    assert_stored(stored(), resumed, affine=True)
+
+
+def test_joining_a_model_that_does_not_exist_stores_nothing_unless_asked(client, model, stored):
+    net = trained()
+    with pytest.raises(bnserve.NotFound, match=r"'0', '1'.*create=True"):
+        convert(net, client, model, state="server")
+    with pytest.raises(bnserve.NotFound, match="'0', '1'"):
+        convert(net, client, model, read_only=True)
+    assert model not in [summary.model for summary in client.models()]
+
+    assert_stored((convert(net, client, model, state="server", create=True), stored())[1], net)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_load_and_convert_leave_out_the_names_of_wrappers(client, model, stored, tmp_path, prefix):
+    plain, path = trained(), tmp_path / "net.safetensors"
+    safetensors.torch.save_file({prefix + k: v for k, v in plain.state_dict().items()}, path)
+    client.model(model).load(path, convention="torch")
+    net = trained()
+
+    convert(
+        nn.DataParallel(nn.Sequential(net[0], checkpoint_wrapper(net[1]))),
+        client,
+        model,
+        state="server",
+    )
+
+    assert_close(net.state_dict(), plain.state_dict())
+    assert_stored(stored(), plain)
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_layers_own_epsilon_beats_one_that_load_assumed(client, model, tmp_path, local):
+    plain, x, path = trained(eps=0.5).eval(), torch.randn(4, 2), tmp_path / "net.safetensors"
+    safetensors.torch.save_file(plain.state_dict(), path)
+    client.model(model).load(path, convention="torch")
+
+    net = convert(trained(eps=0.5), client, model, state="server", local=local).eval()
+
+    assert_close(net(x), plain(x))
+    push(net)
+    assert convert(trained(), client, model, state="server")[1].eps == 0.5
+
+
+@pytest.mark.parametrize(
+    ("untie", "advice"),
+    [
+        (nn.SyncBatchNorm.convert_sync_batchnorm, "sync=True"),
+        (ForkingPickler.dumps, "convert it there"),
+        (torch.jit.script, "deepcopy"),
+    ],
+)
+def test_what_would_untie_a_net_in_silence_raises(local, stored, untie, advice):
+    net = local(conv_net())
+    with pytest.raises(bnserve.FailedPrecondition, match=advice):
+        untie(net)
+    net(images())
+    assert [state.batches for state in stored().values()] == [2, 2]
+
+
+def test_pruned_and_parametrized_layers_train_and_revert(twins, stored):
+    plain, served = twins(conv_net())
+    for net in (plain, served):
+        prune.l1_unstructured(net[1], "weight", 1)
+        parametrize.register_parametrization(net[4], "weight", nn.Tanh())
+
+    assert_close(*train(plain, served, steps=2))
+    copy.deepcopy(served[4])(torch.randn(2, 4, 3, 3).double())
+
+    assert_stored(stored(), plain)
+    assert_close(*train(plain, revert(served)))

@@ -39,7 +39,7 @@ def launch(tmp_path_factory):
             yield [torch.load(folder / f"rank{rank}.pt") for rank in "01"], client
 
 
-@pytest.mark.parametrize("job", [*ranks.JOBS, "sync_batch_norm"])
+@pytest.mark.parametrize("job", [*ranks.JOBS, *ranks.SHARDED, "sync_batch_norm", "compiled"])
 def test_synced_ranks_match_one_process_on_the_whole_batch(launch, job):
     results, client = launch
     ranks.train(whole := ranks.Net())
@@ -59,3 +59,10 @@ def test_a_new_conversion_does_not_meet_the_rounds_of_an_old_one(launch):
 def test_the_broadcast_of_buffers_is_not_taken_for_an_edit(launch):
     summaries = launch[1].model("unsynced").layers()
     assert [summary.batches for summary in summaries] == [2 * ranks.STEPS] * 2
+
+
+@pytest.mark.parametrize("job", ranks.SHARDED)
+def test_push_gathers_sharded_parameters(launch, job):
+    ranks.train(whole := ranks.Net())
+    scale = launch[1].session(job, "stem.1").state().scale
+    assert_close(torch.from_numpy(scale), whole.stem[1].weight.detach())

@@ -1,6 +1,8 @@
 """A converted layer computes what torch's own does."""
 
 import copy
+import ctypes
+import importlib
 import weakref
 
 import pytest
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnserve
+from bnserve.torch import internals
 
 NINE_ELEVEN = torch.tensor([[9.0], [11.0]])
 
@@ -91,7 +94,6 @@ def test_a_layer_in_two_places_has_one_session(twins, client, model):
     x = torch.randn(8, 3, dtype=torch.float64)
 
     assert_close(step(served, x), step(plain, x))
-    bnserve.torch.push(served)
     assert [(s.layer, s.batches) for s in client.model(model).layers()] == [("0", 2)]
 
 
@@ -164,13 +166,6 @@ def test_inference_mode_does_not_spoil_later_training(twins):
     assert_close(step(served.train(), x), step(plain.train(), x))
 
 
-def test_a_compiled_net_runs_the_layer_between_its_graphs(client, model):
-    plain, x = small_net(), torch.randn(8, 3, dtype=torch.float64)
-    served = bnserve.torch.convert(copy.deepcopy(plain), client, model)
-    compiled = torch.compile(served, backend="eager")
-    assert_close(step(served, x, lambda _, x: compiled(x)), step(plain, x))
-
-
 @pytest.mark.parametrize("shape", [(8, 32, 30, 30), (50_000, 3)])
 def test_a_local_layer_gives_the_same_bits_on_any_number_of_torchs_threads(client, model, shape):
     x, steps = torch.randn(shape), []
@@ -180,3 +175,99 @@ def test_a_local_layer_gives_the_same_bits_on_any_number_of_torchs_threads(clien
         steps.append(step(bnserve.torch.convert(layer, client, f"{model}{threads}", local=True), x))
     assert_close(steps[0][:2], step(nn.SyncBatchNorm(shape[1]), x)[:2], rtol=1e-4, atol=1e-4)
     assert_close(steps[1:], steps[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(9, 40, 12, 12), (8, 1100, 3, 3), (8, 1100, 4, 5), (50, 3, 9, 9)]
+)
+def test_inference_that_is_cut_by_rows_matches_torch(local, shape, channels_last):
+    torch.set_num_threads(2)
+    plain, x = nn.BatchNorm2d(shape[1]), torch.randn(shape)
+    x = x.to(memory_format=torch.channels_last) if channels_last else x
+    plain(x + torch.randn(shape[1], 1, 1))
+    assert_close(
+        step(local(copy.deepcopy(plain)).eval(), x), step(plain.eval(), x), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(2, 3),
+        lambda x: x[::2, :, 1:],
+        lambda x: x.contiguous(memory_format=torch.channels_last)[:, :, 1:],
+        lambda x: x[:1].expand(4, -1, -1, -1),
+        lambda x: x[:, :, 0].transpose(1, 2)[:, :3],
+    ],
+)
+def test_any_strides_give_torchs_values_and_memory_format(twins, view):
+    plain, served = twins(nn.SyncBatchNorm(3).double())
+    x = torch.randn(4, 3, 5, 5, dtype=torch.float64)
+    served(x), plain(x)
+    actual, expected = (step(net, x, lambda net, x: net(view(x))) for net in (served, plain))
+    assert_close(actual, expected)
+    assert actual[0].stride() == expected[0].stride()
+
+
+def test_parameters_and_buffers_that_the_kernels_cannot_read_in_place(twins, stored):
+    plain, served = twins(nn.BatchNorm1d(3).double())
+    x = torch.randn(8, 3, dtype=torch.float64)
+    for net in (plain, served):
+        net(x)
+    for tensor in (served.weight, served.running_var):
+        tensor.data = tensor.data.repeat_interleave(2)[::2]
+
+    assert_close(step(served, x), step(plain, x))
+    assert_close(served.eval()(x), plain.eval()(x))
+    assert stored()["default"].batches == 2
+
+
+def test_a_layer_that_has_lost_channels_refuses_to_train_but_evaluates_and_reverts(local):
+    layer = local(nn.BatchNorm1d(3, affine=False))
+    layer(torch.randn(4, 3))
+    layer.running_mean, layer.running_var = torch.ones(2), torch.ones(2)
+    for channels in (2, 3):
+        with pytest.raises(bnserve.InvalidArgument, match="3"):
+            layer(torch.randn(4, channels))
+    assert not layer.eval()(torch.ones(1, 2)).any()
+    assert bnserve.torch.revert(layer).state_dict()["running_mean"].tolist() == [1, 1]
+
+
+def test_a_checkpoint_that_tracks_only_while_recomputing_counts_once(twins, stored):
+    plain, served = twins(small_net())
+    for layer in (served[1], served[3]):
+        layer.register_forward_pre_hook(
+            lambda layer, _: setattr(layer, "track_running_stats", torch.is_grad_enabled())
+        )
+
+    for x in torch.randn(2, 8, 3, dtype=torch.float64):
+        actual = step(served, x, lambda net, x: checkpoint(net, x, use_reentrant=True))
+        assert_close(actual, step(plain, x))
+
+    assert [state.batches for state in stored().values()] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (ctypes, "CDLL"),
+        (torch._C, "_current_graph_task_id"),
+        (torch._C, "_are_functorch_transforms_active"),
+        (torch._C, "_len_torch_dispatch_stack"),
+        (torch._C, "_is_tracing"),
+        (torch.autograd.forward_ad, "_current_level"),
+    ],
+)
+def test_layers_work_without_each_of_torchs_private_parts(local, stored, request, owner, name):
+    request.addfinalizer(lambda: importlib.reload(internals))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(owner, name)
+        importlib.reload(internals)
+    torch.set_num_threads(2)
+    plain, x = nn.BatchNorm1d(40).double(), torch.randn(2000, 40, dtype=torch.float64)
+    served = local(copy.deepcopy(plain))
+
+    for training in (True, False):
+        assert_close(step(served.train(training), x), step(plain.train(training), x))
+    assert stored()["default"].batches == 1

@@ -88,6 +88,8 @@ class LayerBinding:
         record = self.replica.record
         if training or record.settings.epsilon != self.layer.eps:
             return record.settings.epsilon == self.layer.eps
+        if self.buffers.variance is None or not self.buffers.variance.isfinite().all():
+            return False
         with self.net.on_host([self]):
             return record.state.primed and not (self.is_edited or self.net.replica.unsent)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bnserve_kernels.arrays import Vector
 from bnserve_kernels.conventions import Choices, differences
 from bnserve_kernels.running import Fields, State
 from bnserve_protos.wire.values import Record
@@ -23,6 +24,11 @@ def tensors_of(layer: _BatchNorm, names: Iterable[str]) -> dict[str, Tensor]:
     return {name: tensor for name in names if (tensor := getattr(layer, name)) is not None}
 
 
+def to_host(vector: Tensor) -> Vector:
+    """Copy a tensor to NumPy. A view would pin its storage, which FSDP must be able to free."""
+    return vector.detach().to("cpu", copy=True).double().numpy()
+
+
 def whole_parameters(layer: _BatchNorm) -> dict[str, Tensor]:
     """Return the weight and bias that this process can read without the help of other ranks."""
     held = tensors_of(layer, AFFINE).items()
@@ -32,8 +38,7 @@ def whole_parameters(layer: _BatchNorm) -> dict[str, Tensor]:
 def read(layer: _BatchNorm, names: Iterable[str], known: State | None = None) -> Fields:
     """Return the named tensors as a session's fields. Every rank must ask for sharded ones."""
     found: Fields = {
-        FIELDS[name]: _whole(tensor).detach().cpu().double().numpy().copy()
-        for name, tensor in tensors_of(layer, names).items()
+        FIELDS[name]: to_host(_whole(tensor)) for name, tensor in tensors_of(layer, names).items()
     }
     if "batches" in found and np.isfinite(found["batches"]).all():
         found["batches"] = int(found["batches"].item())

@@ -104,7 +104,7 @@ class NetBinding:
         momentum = -1.0 if momentum is None else momentum
         if is_first := binding not in self._waiting:
             if self._recorded is not None:
-                mean, variance = torch.as_tensor(statistics)[:2].cpu().double().numpy().copy()
+                mean, variance = fields.to_host(torch.as_tensor(statistics)[:2])
                 self._recorded[binding].append(Moments(count, mean, variance))
                 return False
             self._begin_pass()

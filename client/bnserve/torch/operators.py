@@ -53,7 +53,8 @@ def gradients(
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
+    # torch's CPU kernel gets dx wrong if the weight is strided.
+    return None if tensor is None else tensor.to(dtype).contiguous()
 
 
 def register_tracker(method: Callable[[Tensor, int], object]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bnserve.blocking import Session
 from bnserve.results import Result
+from bnserve.torch.fields import to_host
 from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.operators import Vectors
 from bnserve.torch.synced import Rounds, like
@@ -41,8 +42,8 @@ class Remote:
             host,
             training=mean is None,
             update=False,
-            scale=np.ones(x.shape[1]) if weight is None else weight.cpu(),
-            bias=np.zeros(x.shape[1]) if bias is None else bias.cpu(),
+            scale=np.ones(x.shape[1]) if weight is None else to_host(weight),
+            bias=np.zeros(x.shape[1]) if bias is None else to_host(bias),
             axes=1,
             keep="server" if self._keep else False,
             sync=self._rounds.next() if self._rounds else None,

@@ -17,6 +17,7 @@ from bnserve.calls.sessions import merge
 from bnserve.drivers.threads import run
 from bnserve.sync import Sync
 from bnserve.torch import internals
+from bnserve.torch.fields import to_host
 from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.kernels import has_cuda_kernels
 from bnserve.torch.operators import Vectors
@@ -139,6 +140,9 @@ class _KernelShard:
     @contextlib.contextmanager
     def _options(self, out: Tensor | None = None, **options: Any) -> Iterator[dict[str, Any]]:
         """Give the keywords of a kernel's call on x's device, and lend it torch's threads."""
+        for name in options.keys() & {"scale", "bias"}:
+            if options[name] is not None and self._x.is_cpu:
+                options[name] = to_host(options[name])
         if out is not None:
             options["out"] = as_array("out", out) if out.is_cpu else out
         token = LENT.set(internals.threads())
@@ -160,17 +164,17 @@ class _OperatorShard:
         if not self._count:
             return Moments(0, *np.zeros((2, self._x.shape[1])))
         variance, mean = torch.var_mean(self._x, self._reduced, correction=0)
-        return Moments(self._count, _on_host(mean), _on_host(variance))
+        return Moments(self._count, to_host(mean), to_host(variance))
 
     def normalize(
         self, batch: Moments, weight: Tensor | None, bias: Tensor | None, epsilon: float
     ) -> Tensor:
         y = self._centered(batch) * self._spread(_gain(batch, weight, epsilon))
-        return (y if bias is None else y + self._spread(_on_host(bias))).to(self._dtype)
+        return (y if bias is None else y + self._spread(to_host(bias))).to(self._dtype)
 
     def gradient_sums(self, dy: Tensor, batch: Moments, epsilon: float) -> GradientSums:
-        products = _on_host((dy * self._centered(batch)).sum(self._reduced))
-        dbias = _on_host(dy.sum(self._reduced, dtype=self._x.dtype))
+        products = to_host((dy * self._centered(batch)).sum(self._reduced))
+        dbias = to_host(dy.sum(self._reduced, dtype=self._x.dtype))
         return GradientSums(self._count, products * _gain(batch, None, epsilon), dbias)
 
     def input_gradient(
@@ -190,8 +194,4 @@ class _OperatorShard:
 
 
 def _gain(batch: Moments, weight: Tensor | None, epsilon: float) -> Vector:
-    return (1.0 if weight is None else _on_host(weight)) / np.sqrt(batch.variance + epsilon)
-
-
-def _on_host(vector: Tensor) -> Vector:
-    return vector.detach().cpu().double().numpy()
+    return (1.0 if weight is None else to_host(weight)) / np.sqrt(batch.variance + epsilon)
