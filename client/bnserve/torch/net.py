@@ -321,7 +321,8 @@ class NetBinding:
             for binding in changes:
                 binding.note_published()
                 binding.show(overwrite=binding in replaced or not binding.buffers.hold_statistics)
-                binding.note_training()
+                if binding.is_updating:
+                    binding.note_training()
 
     def _publish(self) -> None:
         layers = list[Layer]()
