@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from bnserve.torch import push
 from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train, values_of
 
 
@@ -104,6 +105,8 @@ def test_a_traced_net_can_be_saved_and_its_sample_runs_count_as_in_the_twin(pair
         torch.jit.save(torch.jit.trace(net.train(training), x), file := io.BytesIO())
         outputs.append(torch.jit.load(io.BytesIO(file.getvalue()))(x + 1))
     assert_close(*outputs)
+    if training:
+        push(pair[1])  # The runs of the trace itself are edits.
     assert_stored(stored(), pair[0])
 
 
