@@ -10,7 +10,7 @@ import numpy as np
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Shape, Vector
 from bnserve_kernels.conventions import Settings
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_kernels.results import Count, Moments, simplest
 
 Skip: TypeAlias = Literal["empty", "not_finite", "overflow", "frozen", "one_value", "stale"]
@@ -63,6 +63,17 @@ def reconfigured(state: State, old: Settings, new: Settings) -> State:
             "primed": state.primed,
         },
     )
+
+
+def require_primed(session: object, state: State, batch: Moments | None = None) -> None:
+    """Raise unless `state` has running statistics. `batch` is one that was to give it some."""
+    if state.primed:
+        return
+    advice = "train it, load it, or set its mean and variance"
+    if batch and (unfit := np.flatnonzero(~np.isfinite(batch.mean + batch.variance))).size:
+        advice = f"this batch was left out, as channel {unfit[0]} has an inf or a NaN"
+    message = f"the session {session} has no running statistics yet: {advice}"
+    raise FailedPrecondition(message, "NOT_PRIMED")
 
 
 def same_affine(one: State, other: State) -> bool:

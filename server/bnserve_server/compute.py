@@ -1,16 +1,18 @@
 """Running kernels: small ones on the event loop, the rest off it."""
 
 import asyncio
-import math
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import TypeVar
 
-from bnserve_kernels import machine
+from bnserve_kernels import cuda, device, machine, set_threads
 from bnserve_kernels.device import DeviceName
 from bnserve_kernels.errors import ResourceExhausted
+from bnserve_server.config import Config
 from bnserve_server.kept import Kept
+from bnserve_server.logs import log
 from bnserve_server.metrics import KERNEL, QUEUE, Metrics
 
 T = TypeVar("T")
@@ -20,14 +22,26 @@ _INLINE_BYTES = 4 << 20
 
 
 class Compute:
-    def __init__(self, kept: Kept, metrics: Metrics) -> None:
-        self.cuda_from = math.inf
+    def __init__(self, kept: Kept, config: Config, metrics: Metrics) -> None:
+        self.device: DeviceName = "cuda" if config.device == "cuda" else "cpu"
+        self._config = config
         self._kept = kept
         self._phases = metrics.phases
         self._threads = ThreadPoolExecutor(max(2, machine.cpu_count()), "bnserve-kernel")
 
-    def device_for(self, nbytes: int) -> DeviceName:
-        return "cuda" if nbytes >= self.cuda_from else "cpu"
+    def warm(self) -> None:
+        """Compile or load the kernels, and check the GPU if it is to be used."""
+        config = self._config
+        if config.threads:
+            set_threads(config.threads)
+        device.load("cpu").warm()
+        if config.device == "cuda":
+            device.load("cuda").warm()
+            cuda.self_check()
+            cuda.set_memory_budget(config.device_budget or cuda.memory_total() // 2)
+        elif config.device == "auto":
+            why = "tensors arrive in host memory, and the trip to a GPU costs more than the kernel"
+            log(logging.INFO, "device chosen", device="cpu", why=why)
 
     async def run(self, device: DeviceName, nbytes: int, kernel: Callable[[], T]) -> T:
         """Run `kernel`, which touches about `nbytes`."""

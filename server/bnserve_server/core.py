@@ -32,7 +32,7 @@ class Core:
         self.room = budget.total * 7 // 8
         """How many bytes of state one call can always get, once others have finished."""
         self.kept = Kept(budget, metrics, config.retention_seconds)
-        self.compute = Compute(self.kept, metrics)
+        self.compute = Compute(self.kept, config, metrics)
         cache = Cache(budget, metrics)
         self.store = Committer(database, cache, config, metrics, reader)
         self.sessions = Sessions(self.store, cache, config)

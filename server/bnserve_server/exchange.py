@@ -79,13 +79,8 @@ class Exchange(Reader):
         """Reserve what it takes to send `nbytes` that are already in memory."""
         await self.reserve(3 * nbytes)
 
-    async def receive(self, but: pb.Tensor | None = None) -> bool:
-        """Receive the input tensors. Return True if `but` is still arriving; see `advance`."""
-        return False
-
-    async def advance(self) -> int:
-        """Wait for more of the last input, and return how many of its bytes are here."""
-        raise NotImplementedError
+    async def receive(self) -> None:
+        """Receive the call's input tensors."""
 
     def is_shared(self, message: pb.Tensor) -> bool:
         """Whether the tensor lies in memory that the client can change."""
@@ -98,10 +93,6 @@ class Exchange(Reader):
     def output(self, spec: Spec) -> Array | None:
         """Where to write the y or dx that `admit` was told of, if it matters."""
         return None
-
-    def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
-        """A function that sends `array` up to a given byte. Only where `receive` gave True."""
-        raise NotImplementedError
 
     def _window(self) -> int:
         """Return how much more of the client's data may be queued while the call waits."""

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import importlib.metadata
 import logging
-import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from bnserve_protos.wire import buffers
-from bnserve_server import devices, limits, monitoring
+from bnserve_server import limits, monitoring
 from bnserve_server.config import Config
 from bnserve_server.core import Core
 from bnserve_server.logs import log
@@ -52,9 +51,9 @@ async def running(config: Config) -> AsyncIterator[Server]:
             # Pushed last so as to run first: /readyz must still answer during the drain.
             stack.push_async_callback(listener.drain)
         log(logging.INFO, "warming the kernels", store=database.location)
-        core.compute.cuda_from = await asyncio.to_thread(devices.prepare, config)
+        await asyncio.to_thread(core.compute.warm)
 
-        device = "cpu" if core.compute.cuda_from == math.inf else "cuda"
+        device = core.compute.device
         version = importlib.metadata.version("bnserve")
         core.metrics.build[version, device, database.kind] = 1
         stack.callback(asyncio.create_task(core.keep_tidy()).cancel)

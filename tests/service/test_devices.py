@@ -48,13 +48,6 @@ def test_auto_without_a_gpu_says_why_it_chose_the_cpu(start_server):
 
 @pytest.mark.gpu
 @needs_gpu
-def test_auto_with_a_gpu_logs_its_trial(start_server):
-    [choice] = start_server(device="auto").events("device chosen")
-    assert "64 MiB: CPU" in choice["why"]
-
-
-@pytest.mark.gpu
-@needs_gpu
 def test_a_full_gpu_refuses_the_call_and_loses_nothing(start_server):
     server = start_server(device="cuda", device_budget="64MiB")
     x = np.random.default_rng(0).normal(size=(64, 4, 8192)).astype(np.float32)

@@ -10,7 +10,7 @@ from bnserve.results import Inference, Kept, Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Answer, Call, Plan
 from bnserve.transport.connection import Connection
-from bnserve_kernels import checks
+from bnserve_kernels import checks, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import flag
@@ -64,7 +64,7 @@ def session_forward(
     x, call = as_array("x", x), Call()
     request = call.message.forward
     self.refer(request.session)
-    updates = training if update is None else update
+    updates = step.Mode.of(training, update, sync is not None).updates
     is_plain = not (updates or training) and axes is None
     sample, known = (x.ndim, x.shape[1:]), None
     if updates or training:

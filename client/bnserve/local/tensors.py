@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,12 +17,11 @@ from bnserve.local.replica import View
 from bnserve.results import Result, Saved, Statistics, Update, warn_of
 from bnserve.sync import Sync
 from bnserve.transport.call import Call, Plan
-from bnserve_kernels import checks, pooling, running
+from bnserve_kernels import checks, pooling, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Gradients, Moments, reshaped
-from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import spec_of
@@ -30,14 +29,6 @@ from bnserve_protos.wire.tensors import spec_of
 Method = TypeVar("Method", bound=Callable[..., Result])
 
 _ONLY_UPDATE = {"update": True}
-
-
-class _Counted(NamedTuple):
-    batch: Moments
-    """Over every rank."""
-    state: State
-    version: int
-    updated: bool
 
 
 def forward(
@@ -61,11 +52,15 @@ def forward(
         options: tuple[object, ...] = scale, bias, axes, mask, sync, request_id, out
         if all(option is None for option in options) and (result := _sample(self, x)):
             return result
+    mode, keep = (
+        step.Mode.of(training, update, sync is not None),
+        training if keep is None else keep,
+    )
     view, state = yield from self.current()
+    if not (state.primed or mode.training or mode.commits):
+        yield from self.refreshing()
+        view, state = self.replica.current()
     settings = view.record.settings
-    updates, keep = training if update is None else update, training if keep is None else keep
-    if sync is not None and not (training or updates):
-        raise invalid("sync", "training or update with it", "inference")
     # Nothing may be refused once the batch has been counted.
     layout, spec = settings.layout_for(x, axes), spec_of(x)
     shape = layout.channel_shape
@@ -80,52 +75,39 @@ def forward(
         np.copyto(kept, x)
         x = kept
 
-    def normalize(statistics: Moments | State | None) -> kernels.Normalized:
-        return kernels.forward(
-            x,
-            axes=layout.axes,
-            mean=statistics and statistics.mean,
-            variance=statistics and statistics.variance,
-            scale=state.scale if scale is None else scale,
-            bias=state.bias if bias is None else bias,
-            epsilon=settings.epsilon,
-            epsilon_outside=settings.epsilon_outside,
-            mask=mask,
-            out=out,
-        )
-
-    version, updated = state.version, False
-    if training and sync is None and (out is None or not updates):
-        done = normalize(None)
-        if updates:
-            batch = Moments(done.count, done.mean, done.variance)
-            before = state
-            _, state, version, updated = yield from _count(self, batch, None, request_id)
-            if not running.same_affine(before, state):
-                done = normalize(None)
-    elif updates or sync is not None:
-        # y waits for the acknowledgement, as `out` may be x.
-        shard = kernels.moments(x, axes=layout.axes, mask=mask)
-        counted = yield from _count(self, shard, sync, request_id, update=bool(updates))
-        batch, state, version, updated = counted
-        if not training and np.any(batch.count):
-            values.require_primed(view.record, state, batch)
-        done = normalize(batch if training else state)
-        done.count = reshaped(batch, shape).count if training else 0
-    else:
-        if not state.primed:
-            yield from self.refreshing()
-            view, state = self.replica.current()
-            settings = view.record.settings
-            values.require_primed(view.record, state)
-        done, version = normalize(state), state.version
+    steps = step.forward(view.record, state, mode, is_in_place=out is not None)
+    answer: object = None
+    try:
+        while True:
+            match steps.send(answer):
+                case step.Measure():
+                    answer = kernels.moments(x, axes=layout.axes, mask=mask)
+                case step.Commit(batch):
+                    answer = yield from _commit(self, batch, sync, request_id, mode.updates)
+                case step.Normalize(statistics, state):
+                    answer = kernels.forward(
+                        x,
+                        axes=layout.axes,
+                        mean=statistics and statistics.mean,
+                        variance=statistics and statistics.variance,
+                        scale=state.scale if scale is None else scale,
+                        bias=state.bias if bias is None else bias,
+                        epsilon=settings.epsilon,
+                        epsilon_outside=settings.epsilon_outside,
+                        mask=mask,
+                        out=out,
+                    )
+    except StopIteration as end:
+        done, state = end.value
 
     scale = state.scale if scale is None else scale
     formula = layout.axes, settings.epsilon, settings.epsilon_outside
     used = Statistics(done.mean, done.variance, done.inv_std, scale, done.count, *formula)
     saved = Saved(used, spec, bool(training), scale, mask, sync, kept)
     mean, variance = done.mean.copy(), done.variance.copy()
-    return Result(done.y, mean, variance, done.inv_std, done.count, version, updated, saved)
+    return Result(
+        done.y, mean, variance, done.inv_std, done.count, done.version, done.updated, saved
+    )
 
 
 def with_shortcut(method: Method) -> Method:
@@ -222,17 +204,17 @@ def observe(
             checks.vector("variance", x.variance, settings.channels),
         )
         checks.not_negative("variance", batch.variance)
-    counted = yield from _count(self, batch, sync, request_id)
+    counted = yield from _commit(self, batch, sync, request_id)
     return Update(counted.version, counted.updated)
 
 
-def _count(
+def _commit(
     near: LocalHandle,
     batch: Moments,
     sync: Sync | None,
     request_id: str | None,
     update: bool = True,
-) -> Plan[_Counted]:
+) -> Plan[step.Committed]:
     """Put `batch` in the buffer if it can wait there, and otherwise send it."""
     channels = near.settings.channels
     batch, update = reshaped(batch, channels), update and not near.pinned
@@ -243,13 +225,13 @@ def _count(
             answer = yield from insisting(call)
             batch = values.take_moments(answer, answer.reply.merge.moments, channels)
         _, state = near.replica.current()
-        return _Counted(batch, state, state.version, False)
+        return step.Committed(batch, state, state.version, False)
 
     if sync is None and request_id is None and near.buffers and (held := near.replica.add(batch)):
         state, skip = held
         if skip:
             warn_of(pb.Update(skipped=values.SKIP_CODES[skip]), near.model, near.layer)
-        return _Counted(batch, state, state.version, not skip)
+        return step.Committed(batch, state, state.version, not skip)
 
     yield from near.delivering()
     call = observation(near.session, batch, sync, request_id)
@@ -263,7 +245,7 @@ def _count(
     if sync is not None:
         batch = values.take_moments(answer, response.moments, channels)
     state = dataclasses.replace(record.state, **values.take_fields(answer, response.state))
-    return _Counted(batch, state, response.update.version, response.update.updated)
+    return step.Committed(batch, state, response.update.version, response.update.updated)
 
 
 def _merging(near: LocalHandle, sync: Sync) -> Call:

@@ -9,7 +9,7 @@ import numpy as np
 from bnserve_kernels import checks, conventions
 from bnserve_kernels.arrays import Shape, as_array
 from bnserve_kernels.conventions import Averaging, Choices, Settings
-from bnserve_kernels.errors import FailedPrecondition, invalid
+from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Count, GradientSums, Moments
 from bnserve_kernels.running import VECTORS, Fields, Skip, State
 from bnserve_protos import v1 as pb
@@ -37,17 +37,8 @@ class Record:
     epoch: int = 0
     epsilon_assumed: bool = False
 
-
-def require_primed(session: Record, state: State, batch: Moments | None = None) -> None:
-    """Raise unless `state` has running statistics. `batch` is one that was to give it some."""
-    if state.primed:
-        return
-    advice = "train it, load it, or set its mean and variance"
-    if batch and (unfit := np.flatnonzero(~np.isfinite(batch.mean + batch.variance))).size:
-        advice = f"this batch was left out, as channel {unfit[0]} has an inf or a NaN"
-    name = f"{session.model!r}/{session.layer!r}"
-    message = f"the session {name} has no running statistics yet: {advice}"
-    raise FailedPrecondition(message, "NOT_PRIMED")
+    def __str__(self) -> str:
+        return f"{self.model!r}/{self.layer!r}"
 
 
 def put_count(writer: Writer, message: pb.Count, count: Count) -> None:

@@ -7,7 +7,7 @@ from bnserve_kernels import checks
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import GradientSums
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import tensors, values
+from bnserve_protos.wire import values
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
 from bnserve_server.operations import inputs
@@ -25,21 +25,17 @@ async def backward(
         raise invalid("sync", "training with it, and neither sums nor recenter", "otherwise")
     session = await core.sessions.get(request.session) if synced else None
     dy = inputs.spec(core, "dy", request.dy)
-    if request.HasField("kept"):
-        x_spec = tensors.spec_of(core.kept.get(request.kept))
-    else:
-        x_spec = inputs.spec(core, "x", request.x)
-    checks.same_shape("dy", dy.shape, x_spec.shape)
-    x = inputs.Input(core, call, request, x_spec, session)
+    x = inputs.Input(core, call, request, session)
+    checks.same_shape("dy", dy.shape, x.spec.shape)
     formula: dict[str, Any] = {
         "epsilon": inputs.epsilon(request),
         "epsilon_outside": request.epsilon_outside,
     }
 
-    alike = dy.matches(x_spec) and not x.is_rearranged
+    alike = dy.matches(x.spec) and not x.is_rearranged
     # Otherwise the kernels work on copies of x, dy and dx, in float64 at worst.
     conversions = 0 if alike else 3 * 8 * dy.size
-    await call.admit(x.working + conversions, x_spec.result, request.dy if alike else None)
+    await call.admit(x.working + conversions, x.spec.result, request.dy if alike else None)
     await call.receive()
     mean, variance, scale = x.required("mean"), x.required("variance"), x.vector("scale")
 
@@ -72,9 +68,9 @@ async def backward(
         return None
 
     own = await x.reduce(
-        kernels.gradient_sums, session, call.take("dy", request.dy, dy), mean, variance, **formula
+        kernels.gradient_sums, call.take("dy", request.dy, dy), mean, variance, **formula
     )
-    x.let_go()
+    x.release()
     total = core.rendezvous.add_up(call, session, request.sync, own)
 
     async def finish() -> None:

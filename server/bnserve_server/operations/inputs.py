@@ -1,19 +1,16 @@
 """A call's x and mask: checked from their headers, and then handed to kernels."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-import bnserve_kernels as kernels
 from bnserve_kernels import checks, cuda
 from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.layout import empty, layout_of
-from bnserve_kernels.results import Normalized, Reduced, reshaped
+from bnserve_kernels.results import Reduced, reshaped
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors
 from bnserve_protos.wire.tensors import Spec
@@ -48,6 +45,7 @@ class Input:
     __slots__ = (
         "_axes",
         "_call",
+        "_channels",
         "_core",
         "_mask",
         "_request",
@@ -60,22 +58,24 @@ class Input:
     )
 
     def __init__(
-        self, core: Core, call: Exchange, request: Request, x: Spec, session: Record | None = None
+        self, core: Core, call: Exchange, request: Request, session: Record | None = None
     ) -> None:
         self._core, self._call, self._request = core, call, request
         self._x: Buffer | None = None
-        self.spec = x
+        is_kept = isinstance(request, pb.BackwardRequest) and request.HasField("kept")
+        self.spec = x = tensors.spec_of(self.x) if is_kept else spec(core, "x", request.x)
         if request.HasField("axes"):
             axes = tuple(request.axes.kept[: MAX_RANK + 1])
         else:
             axes = session.settings.axes_for(len(x.shape)) if session else (1,)
         self._axes = axes[0] if len(axes) == 1 else axes
         self.layout = layout = layout_of(x.shape, x.strides, x.dtype, self._axes)
+        self._channels = session.settings.channels if session else layout.channel_shape
         if session is None:
             limits.channels(core.config, layout.channel_shape)
         else:
             session.settings.require_channels(layout)
-        self.device = core.compute.device_for(x.nbytes)
+        self.device = core.compute.device
 
         self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels
         """The memory that the call needs beside its inputs and its output."""
@@ -98,9 +98,12 @@ class Input:
                 self._x = self._call.take("x", request.x, self.spec)
         return self._x
 
-    def let_go(self) -> None:
-        """Hold no reference to x, so that its memory can go while the call waits."""
+    def release(self) -> None:
+        """Drop the reference to x, so that its memory can go while the call waits."""
         self._x = None
+
+    def move_to_cpu(self) -> None:
+        self._x, self.device = None, "cpu"
 
     def vector(self, name: str, default: Vector | None = None) -> Vector | None:
         if self._request.HasField(name):  # type: ignore[arg-type]
@@ -110,7 +113,7 @@ class Input:
     def required(self, name: str) -> Vector:
         return self._call.vector(name, getattr(self._request, name), self.layout.channel_shape)
 
-    async def settle(self) -> None:
+    async def upload(self) -> None:
         """Move x to the call's device, where several kernels and a later Backward will find it."""
         if self.device == "cuda" and isinstance(x := self.x, np.ndarray):
             self._x = await self._core.compute.run("cuda", x.nbytes, lambda: cuda.upload(x))
@@ -128,32 +131,15 @@ class Input:
         """Where y or dx goes. Left to themselves, CUDA kernels might leave it on the GPU."""
         spec = self.spec.result
         out = self._call.output(spec)
-        if out is None and self._core.compute.cuda_from < math.inf:
+        if out is None and self._core.compute.device == "cuda":
             return empty(spec.shape, spec.dtype, spec.order)
         return out
 
-    def rows(self, raw: Array) -> Array:
-        """View the bytes of x as (outer, channels, inner)."""
-        return raw.view(self.spec.dtype).reshape(-1, self.layout.channels, self.layout.inner)
-
-    async def normalize_rows(self, rows: Array, options: dict[str, Any]) -> Normalized:
-        """Inference on some `rows`, in place."""
-        flat = {
-            name: np.ravel(v) if isinstance(v, np.ndarray) else v for name, v in options.items()
-        }
-        kernel = functools.partial(kernels.forward, rows, out=rows, device=self.device, **flat)  # type: ignore[arg-type]
-        return await self._core.compute.run(self.device, rows.nbytes, kernel)
-
     async def reduce(
-        self,
-        kernel: Callable[..., Reduced],
-        session: Record | None,
-        *arguments: Array,
-        **options: Any,
+        self, kernel: Callable[..., Reduced], *arguments: Array, **options: Any
     ) -> Reduced:
-        """Run a kernel that sums, and give its result in the shape of the session's vectors."""
-        channels = session.settings.channels if session else self.layout.channel_shape
-        return reshaped(await self.run(kernel, *arguments, **options), channels)
+        """Run a kernel that sums, and return its result in the shape of the session's vectors."""
+        return reshaped(await self.run(kernel, *arguments, **options), self._channels)
 
     def shaped(self, vector: Any) -> Any:
         """A session's vector or count in the shape of this call's kept axes."""

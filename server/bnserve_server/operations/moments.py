@@ -26,7 +26,7 @@ async def moments_backward(
     request: pb.MomentsBackwardRequest,
     response: pb.MomentsBackwardResponse,
 ) -> None:
-    x = inputs.Input(core, call, request, inputs.spec(core, "x", request.x))
+    x = inputs.Input(core, call, request)
     await call.admit(x.working, x.spec.result, None if x.is_rearranged else request.x)
     await call.receive()
     gradients = x.required("dmean"), x.required("dmean_square")
@@ -103,7 +103,7 @@ async def _measure(
     request: pb.MomentsRequest | pb.ObserveRequest,
     session: Record | None,
 ) -> Moments:
-    x = inputs.Input(core, call, request, inputs.spec(core, "x", request.x), session)
+    x = inputs.Input(core, call, request, session)
     await call.admit(x.working)
     await call.receive()
-    return await x.reduce(kernels.moments, session)
+    return await x.reduce(kernels.moments)

@@ -13,15 +13,17 @@ from typing import NamedTuple
 import grpc
 import numpy as np
 
+import bnserve_kernels as kernels
 from bnserve_kernels.arrays import Array, DType
 from bnserve_kernels.errors import Error
+from bnserve_kernels.results import reshaped
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import frames, tensors
+from bnserve_protos.wire import frames
 from bnserve_protos.wire.values import Record
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import SEND
-from bnserve_server.operations import forward, inputs
+from bnserve_server.metrics import KERNEL, SEND
+from bnserve_server.operations import inputs
 from bnserve_server.rpc.methods import BATCH_NORM
 from bnserve_server.rpc.stream_call import StreamState
 
@@ -58,7 +60,7 @@ class FastInference:
         if (session := await self._session(request)) is None:
             return
         try:
-            x = inputs.Input(self._core, call, request, tensors.described("x", request.x), session)
+            x = inputs.Input(self._core, call, request, session)
         except Error:
             return  # Another session has taken the name meanwhile.
         spec, layout, (key, data) = x.spec, x.layout, _split(request)
@@ -119,7 +121,7 @@ class FastInference:
         self, plan: _Plan, session: Record, calls: Sequence[pb.Call], run: list[bytes]
     ) -> bytes:
         x = np.frombuffer(b"".join(run), plan.dtype).reshape(-1, *plan.shape[1:])
-        y = forward.infer_rows(self._core, session, x, plan.shape[0], None).tobytes()
+        y = self._infer(session, x, plan.shape[0], None).tobytes()
         size = plan.nbytes
         return b"".join(
             [
@@ -161,7 +163,33 @@ class FastInference:
 
     def _normalize(self, plan: _Plan, session: Record, x: Array, y: Array) -> None:
         rows, out = (np.ndarray(plan.shape, plan.dtype, raw) for raw in (x, y))
-        forward.infer_rows(self._core, session, rows, plan.shape[0], out)
+        self._infer(session, rows, plan.shape[0], out)
+
+    def _infer(self, session: Record, x: Array, outer: int, out: Array | None) -> Array:
+        """Normalize small batches, held as (batches·outer, channels, inner)."""
+        began, state, settings, drift = (
+            perf_counter(),
+            session.state,
+            session.settings,
+            self._core.drift,
+        )
+        if drift.is_due(session):
+            batch = reshaped(kernels.moments(x[:outer]), settings.channels)
+            drift.record(session, batch, perf_counter() - began)
+        vectors = state.mean, state.variance, state.scale, state.bias
+        mean, variance, scale, bias = vectors if state.mean.ndim == 1 else map(np.ravel, vectors)
+        y = kernels.forward(
+            x,
+            mean=mean,
+            variance=variance,
+            scale=scale,
+            bias=bias,
+            epsilon=settings.epsilon,
+            epsilon_outside=settings.epsilon_outside,
+            out=out,
+        ).y
+        self._core.metrics.phases.observe(KERNEL, perf_counter() - began)
+        return y
 
     def _finish(self, calls: int, reserved: int, began: float, ready: float, sent: bool) -> None:
         metrics, now = self._core.metrics, perf_counter()

@@ -13,12 +13,12 @@ from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
 from bnserve_server.budget import GRPC_WINDOW
 from bnserve_server.core import Core
-from bnserve_server.rpc import open_inference, stream
+from bnserve_server.rpc import stream
 from bnserve_server.rpc.admission import Admission, Context
 from bnserve_server.rpc.auth import Guard, Tokens
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
-from bnserve_server.rpc.methods import BATCH_NORM, METHODS, SESSIONS, reported
+from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, reported
 from bnserve_server.rpc.tls import Certificates
 from bnserve_server.rpc.unary import Unary
 
@@ -75,7 +75,7 @@ class Listener:
         unary = Unary(self._admission)
         services: dict[str, dict[str, Any]] = defaultdict(dict)
         services[BATCH_NORM]["Stream"] = self._admission.handler(stream.LABELS, self._serve_stream)
-        for method in (*METHODS.values(), *open_inference.METHODS):
+        for method in (*METHODS.values(), *OPEN_INFERENCE):
             services[method.service][method.name] = unary.handler(method)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(*service) for service in services.items()]

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from bnserve_kernels.errors import Error, ResourceExhausted
 from bnserve_protos import v1 as pb
+from bnserve_protos.inference import open_inference_pb2 as oip
 from bnserve_protos.wire.errors import INPUT_GONE, code_of
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange, Later
@@ -20,6 +21,7 @@ from bnserve_server.operations import (
     models,
     moments,
     observe_many,
+    open_inference,
     sessions,
 )
 
@@ -85,6 +87,26 @@ METHODS = {
     )
 }
 """By the name of their field in a stream's Call."""
+
+OPEN_INFERENCE = [
+    Method(
+        "inference.GRPCInferenceService",
+        name,
+        getattr(oip, f"{name}Request"),
+        getattr(oip, f"{name}Response"),
+        handler,
+        never,
+    )
+    for name, handler in (
+        ("ServerLive", open_inference.server_live),
+        ("ServerReady", open_inference.server_ready),
+        ("ServerMetadata", open_inference.server_metadata),
+        ("ModelReady", open_inference.model_ready),
+        ("ModelMetadata", open_inference.model_metadata),
+        ("ModelInfer", open_inference.model_infer),
+    )
+]
+"""The methods of the Open Inference Protocol, which are unary only."""
 
 
 def reported(cause: Exception, method: str, request: Message | None = None) -> Error:

@@ -16,11 +16,11 @@ from bnserve_server.rpc.channels import GONE, DirectChannel, GrpcChannel
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.methods import BATCH_NORM, METHODS, reported
+from bnserve_server.rpc.methods import BATCH_NORM, reported
 from bnserve_server.rpc.outbox import Outbox
-from bnserve_server.rpc.reply import Reply
+from bnserve_server.rpc.row_inference import STREAM_METHODS
 from bnserve_server.rpc.shared import SharedMemory
-from bnserve_server.rpc.stream_call import StreamCall, StreamState
+from bnserve_server.rpc.stream_call import Reply, StreamCall, StreamState
 from bnserve_server.rpc.watchdog import Watchdog
 
 LABELS = "bidi_stream", BATCH_NORM, "Stream"
@@ -136,7 +136,7 @@ class Stream:
         self._core.metrics.sent[LABELS] += 1
 
     async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
-        method, request = METHODS.get(field), getattr(message, field, None)
+        method, request = STREAM_METHODS.get(field), getattr(message, field, None)
         call = StreamCall(self._state, message, is_last, self._writable)
         reply = Reply(self._state, call, method, message.id)
         if self._wants_heartbeat and self._heartbeat is None:

@@ -3,27 +3,28 @@
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import grpc
 import numpy as np
+from google.protobuf.message import Message
 
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import frames
+from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_of
 from bnserve_server import limits
 from bnserve_server.core import Core
 from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import RECEIVE
+from bnserve_server.metrics import RECEIVE, SEND
 from bnserve_server.rpc.inbox import Inbox
+from bnserve_server.rpc.methods import Method, reported
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.shared import SharedMemory
 
-if TYPE_CHECKING:
-    from bnserve_server.rpc.reply import Reply
-
 _BYTES_AN_ATTACHMENT = 512
+_OK, _CANCELLED = grpc.StatusCode.OK, grpc.StatusCode.CANCELLED
 
 
 class StreamState(NamedTuple):
@@ -100,7 +101,12 @@ class StreamCall(Exchange):
             raise invalid(name, "an attachment of its own", "that of x")
         return Exchange.vector(self, name, message, channels)
 
-    async def receive(self, but: pb.Tensor | None = None) -> bool:
+    async def receive(self) -> None:
+        if self._awaited:
+            await self.receive_all_but(None)
+
+    async def receive_all_but(self, but: pb.Tensor | None) -> bool:
+        """Receive the input tensors. Return True if `but` is left to come through `advance`."""
         if not (awaited := self._awaited):
             return False
         last = awaited[-1]
@@ -113,6 +119,7 @@ class StreamCall(Exchange):
         return piecewise
 
     async def advance(self) -> int:
+        """Wait for more of the last input, and return how many of its bytes are here."""
         assert self._awaited
         self._stream.outbox.flush()  # The rows that were just normalized are still in the cache.
         began = perf_counter()
@@ -141,6 +148,7 @@ class StreamCall(Exchange):
         return self._output
 
     def sender(self, message: pb.Tensor, array: Array, spec: Spec) -> Callable[[int], None]:
+        """Return a function that sends `array`, the output, up to a given byte."""
         message.MergeFromString(spec.header)
         message.attachment, send = self.writer.begin(spec.raw(array))
         return send
@@ -210,3 +218,42 @@ class _Sender(StreamWriter):
 
         self.count += 1
         return self.count - 1, send
+
+
+class Reply:
+    """A streamed call from its start until its reply has left, with its metrics."""
+
+    __slots__ = ("_began", "_code", "_method", "_ready", "_stream", "call", "message")
+
+    def __init__(
+        self, stream: StreamState, call: StreamCall, method: Method | None, id: int
+    ) -> None:
+        self.call, self.message = call, pb.Reply(id=id)
+        self._stream, self._method = stream, method
+        self._code = _OK
+        self._began = self._ready = perf_counter()
+        stream.unanswered.add(self)
+        if method:
+            stream.core.metrics.started["bidi_stream", method.service, method.name] += 1
+
+    def send(self, flush: bool = False) -> None:
+        self._ready = perf_counter()
+        part = frames.item(self.message.SerializeToString())
+        self._stream.outbox.add(part, None, self.gone, flush)
+
+    def fail(self, cause: Exception, request: Message | None) -> None:
+        error = reported(cause, self._method.name if self._method else "Stream", request)
+        self._code = errors.code_of(error)
+        self.message.failure.CopyFrom(errors.to_failure(error))
+        self.send()
+
+    def gone(self, sent: bool) -> None:
+        """Free the call's memory and count it, as its reply has been sent or dropped."""
+        self._stream.unanswered.discard(self)
+        self.call.release()
+        metrics, now = self._stream.core.metrics, perf_counter()
+        if method := self._method:
+            labels = "bidi_stream", method.service, method.name
+            metrics.finish(labels, self._code if sent else _CANCELLED, now - self._began)
+        if sent:
+            metrics.phases.observe(SEND, now - self._ready)
