@@ -56,7 +56,7 @@ class Session(SessionHandle):
 class Local(LocalHandle):
     """A session's copy in this process, safe to share between threads."""
 
-    forward = tensors.with_shortcut(blocking(tensors.forward))
+    forward = tensors.with_fast_path(blocking(tensors.forward))
     backward = blocking(tensors.backward)
     observe = blocking(tensors.observe)
     state = blocking(handle.state)

@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from bnserve_protos.wire import buffers
-from bnserve_server import limits, monitoring
+from bnserve_server import limits
 from bnserve_server.config import Config
-from bnserve_server.core import Core
-from bnserve_server.logs import log
+from bnserve_server.observability import monitoring
+from bnserve_server.observability.logs import log
 from bnserve_server.rpc.listener import Listener
+from bnserve_server.services import Services
 from bnserve_server.store import open_database
 
 
@@ -36,27 +37,27 @@ async def running(config: Config) -> AsyncIterator[Server]:
         if database.shared:
             reader = await asyncio.to_thread(open_database, config.store)
             stack.callback(reader.close)
-        core = Core(config, database, reader)
-        stack.push_async_callback(core.close)
-        listener = Listener(core)
+        services = Services(config, database, reader)
+        stack.push_async_callback(services.close)
+        listener = Listener(services)
         await listener.start()
         metrics_address = None
         try:
             if config.metrics.lower() != "off":
                 monitor = monitoring.serving(
-                    config.metrics, core.metrics, lambda: listener.is_serving
+                    config.metrics, services.metrics, lambda: listener.is_serving
                 )
                 metrics_address = stack.enter_context(monitor)
         finally:
             # Pushed last so as to run first: /readyz must still answer during the drain.
             stack.push_async_callback(listener.drain)
         log(logging.INFO, "warming the kernels", store=database.location)
-        await asyncio.to_thread(core.compute.warm)
+        await asyncio.to_thread(services.executor.warm)
 
-        device = core.compute.device
+        device = services.executor.device
         version = importlib.metadata.version("bnserve")
-        core.metrics.build[version, device, database.kind] = 1
-        stack.callback(asyncio.create_task(core.keep_tidy()).cancel)
+        services.metrics.build[version, device, database.kind] = 1
+        stack.callback(asyncio.create_task(services.housekeep()).cancel)
         await listener.open()
         log(
             logging.INFO,
@@ -66,7 +67,7 @@ async def running(config: Config) -> AsyncIterator[Server]:
             metrics=metrics_address or "off",
             store=database.location,
             device=device,
-            memory_budget=core.budget.total,
+            memory_budget=services.budget.total,
             version=version,
         )
         yield Server(listener.address, metrics_address, database.location)

@@ -16,9 +16,9 @@ from bnserve_kernels import conventions, running
 from bnserve_kernels.results import Moments
 from bnserve_protos.wire.values import Record
 from bnserve_server.config import Config
-from bnserve_server.drift import Drift
-from bnserve_server.metrics import Metrics
-from bnserve_server.series import Histogram
+from bnserve_server.observability.drift import Drift
+from bnserve_server.observability.metrics import Metrics
+from bnserve_server.observability.series import Histogram
 from tests.conftest import TRANSPORTS
 from tests.servers import ServerProcess, wait_until
 from tests.unary import UnaryClient

@@ -9,7 +9,7 @@ import pytest
 
 import bnserve
 from bnserve_server.config import Config
-from bnserve_server.core import Core
+from bnserve_server.services import Services
 from bnserve_server.store import open_database
 
 
@@ -17,11 +17,11 @@ def run(store, test, **options):
     """Run the coroutine function `test` on a committer whose store has a table of numbers."""
 
     async def main():
-        core = Core(Config(**options), database)
+        services = Services(Config(**options), database)
         try:
-            await test(core.store, core.metrics)
+            await test(services.store, services.metrics)
         finally:
-            await core.close()
+            await services.close()
 
     with contextlib.closing(open_database(store)) as database:
         database.execute("CREATE TABLE numbers (number BIGINT)")

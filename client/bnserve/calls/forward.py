@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Literal, TypedDict, Unpack
 
-from bnserve.calls.requests import BatchId, insisting, mark_write, put_axes, put_sync, put_tensors
+from bnserve.calls.requests import BatchId, mark_write, put_axes, put_sync, put_tensors, resending
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Inference, Kept, Result, Saved, Statistics, warn_of
 from bnserve.sync import Sync
@@ -79,7 +79,7 @@ def session_forward(
     inputs = _put_inputs(
         self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
     )
-    answer = yield from insisting(call)
+    answer = yield from resending(call)
 
     result = _result(self.connection, answer, inputs, out, known, bool(training), sync)
     if updates:

@@ -59,7 +59,7 @@ def put_sync(call: Call, message: pb.Sync, sync: Sync, connection: Connection) -
     call.is_write = True
 
 
-def insisting(call: Call) -> Plan[Answer]:
+def resending(call: Call) -> Plan[Answer]:
     """A rank whose input was dropped while it waited sends it again, and finds its round done."""
     while True:
         try:

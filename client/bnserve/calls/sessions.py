@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from bnserve.calls.requests import insisting, mark_write, put_axes, put_sync, put_tensors
+from bnserve.calls.requests import mark_write, put_axes, put_sync, put_tensors, resending
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import Update, warn_of
 from bnserve.sync import Sync
@@ -149,7 +149,7 @@ def observe(
     if axes is not None:
         put_axes(request.axes, axes)
     put_tensors(call, request, mask=mask)
-    update = (yield from insisting(call)).reply.observe.update
+    update = (yield from resending(call)).reply.observe.update
     self.client.written.note(self.id, update.version)
     warn_of(update, self.model, self.layer)
     return Update(update.version, update.updated)
@@ -197,8 +197,8 @@ def merge(session: SessionHandle, own: Reduced, sync: Sync) -> Plan[Reduced]:
     put_sync(call, request.sync, sync, session.connection)
     if isinstance(own, Moments):
         values.put_moments(call, request.moments, reshaped(own, channels))
-        answer = yield from insisting(call)
+        answer = yield from resending(call)
         return values.take_moments(answer, answer.reply.merge.moments, channels)
     values.put_sums(call, request.sums, reshaped(own, channels))
-    answer = yield from insisting(call)
+    answer = yield from resending(call)
     return values.take_sums(answer, answer.reply.merge.sums, channels)

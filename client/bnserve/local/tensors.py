@@ -10,7 +10,7 @@ import numpy as np
 import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
 from bnserve.calls.forward import Keep
-from bnserve.calls.requests import insisting, put_sync
+from bnserve.calls.requests import put_sync, resending
 from bnserve.calls.sessions import observation
 from bnserve.local.handle import LocalHandle
 from bnserve.local.replica import View
@@ -110,7 +110,7 @@ def forward(
     )
 
 
-def with_shortcut(method: Method) -> Method:
+def with_fast_path(method: Method) -> Method:
     """`forward` as a blocking method. A plan would add a fifth to one observation's cost."""
 
     @functools.wraps(method)
@@ -175,7 +175,7 @@ def backward(
     own, channels = kernels.gradient_sums(*tensors, **formula), self.settings.channels
     call = _merging(self, sync)
     values.put_sums(call, call.message.merge.sums, reshaped(own, channels))
-    answer = yield from insisting(call)
+    answer = yield from resending(call)
     total = values.take_sums(answer, answer.reply.merge.sums, channels)
     dx = kernels.backward(*tensors, scale=saved.scale, sums=total, out=out, **formula).dx
     return Gradients(dx, own.dscale, own.dbias)
@@ -222,7 +222,7 @@ def _commit(
         if sync is not None:
             call = _merging(near, sync)
             values.put_moments(call, call.message.merge.moments, batch)
-            answer = yield from insisting(call)
+            answer = yield from resending(call)
             batch = values.take_moments(answer, answer.reply.merge.moments, channels)
         _, state = near.replica.current()
         return step.Committed(batch, state, state.version, False)
@@ -236,7 +236,7 @@ def _commit(
     yield from near.delivering()
     call = observation(near.session, batch, sync, request_id)
     call.message.observe.return_session = True
-    answer = yield from insisting(call)
+    answer = yield from resending(call)
     response = answer.reply.observe
     record = values.take_record(answer, response.session)
     near.session.client.written.note(record.id, record.state.version)

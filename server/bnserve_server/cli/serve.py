@@ -25,7 +25,8 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
     """
     import asyncio
 
-    from bnserve_server import logs, server
+    from bnserve_server import server
+    from bnserve_server.observability import logs
 
     async def run() -> None:
         stop = asyncio.Event()

@@ -11,24 +11,24 @@ import grpc
 from bnserve_kernels.errors import Error, ResourceExhausted, Unavailable
 from bnserve_protos.wire import errors
 from bnserve_server import limits
-from bnserve_server.core import Core
+from bnserve_server.observability.series import Labels
 from bnserve_server.rpc.auth import Tokens
-from bnserve_server.series import Labels
+from bnserve_server.services import Services
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Serve = Callable[[Context, Labels], Awaitable[Error | None]]
 
 
 class Admission:
-    def __init__(self, core: Core, tokens: Tokens) -> None:
-        self.core = core
+    def __init__(self, services: Services, tokens: Tokens) -> None:
+        self.services = services
         self.tokens = tokens
         self.warm = asyncio.Event()
         self.closing: set[Callable[[], None]] = set()
         """Called when the server starts to drain."""
         self._open = 0
         self._closed = False
-        core.metrics.streams.sources[()] = lambda: self._open
+        services.metrics.streams.sources[()] = lambda: self._open
 
     def handler(self, labels: Labels, serve: Serve) -> "grpc.RpcMethodHandler[bytes, bytes]":
         """`serve` as a handler of raw bytes.
@@ -36,7 +36,7 @@ class Admission:
         Unary methods are bidirectional streams on the wire too, and registering them so leaves it
         to `serve` when to read, and how long to wait for a client that does not.
         """
-        metrics = self.core.metrics
+        metrics = self.services.metrics
         metrics.started[labels] += 0
 
         async def handle(_: object, context: Context) -> None:
@@ -44,9 +44,9 @@ class Admission:
             metrics.started[labels] += 1
             self._open += 1
             try:
-                if self._open > self.core.config.max_streams:
+                if self._open > self.services.config.max_streams:
                     error: Error | None = limits.exceeded(
-                        self.core.config, "max_streams", "one more stream"
+                        self.services.config, "max_streams", "one more stream"
                     )
                 elif self._closed:
                     error = shutting_down()
@@ -70,9 +70,9 @@ class Admission:
             drain()
 
     def check_size(self, nbytes: int) -> None:
-        if nbytes > self.core.config.max_message_bytes:
+        if nbytes > self.services.config.max_message_bytes:
             error = limits.exceeded(
-                self.core.config, "max_message_bytes", f"a message of {nbytes} bytes"
+                self.services.config, "max_message_bytes", f"a message of {nbytes} bytes"
             )
             raise ResourceExhausted(
                 f"{error}: send large tensors in chunks, on Stream", error.reason

@@ -9,7 +9,7 @@ import grpc
 from bnserve_kernels.errors import FailedPrecondition, Unauthenticated
 from bnserve_protos.wire.tokens import tokens_in
 from bnserve_server.config import Config
-from bnserve_server.rpc.files import Watched
+from bnserve_server.rpc.watched_files import Watched
 
 
 class Tokens:

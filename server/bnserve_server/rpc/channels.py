@@ -10,7 +10,7 @@ from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.sockets import DIRECT_CHUNK_BYTES, FrameSocket
-from bnserve_server.metrics import Metrics
+from bnserve_server.observability.metrics import Metrics
 from bnserve_server.rpc.admission import Context
 from bnserve_server.rpc.watchdog import Watchdog
 

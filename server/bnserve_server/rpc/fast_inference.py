@@ -20,12 +20,12 @@ from bnserve_kernels.results import reshaped
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.values import Record
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import KERNEL, SEND
-from bnserve_server.operations import inputs
+from bnserve_server.context import CallContext
+from bnserve_server.handlers import inputs
+from bnserve_server.observability.metrics import KERNEL, SEND
 from bnserve_server.rpc.methods import BATCH_NORM
 from bnserve_server.rpc.stream_call import StreamState
+from bnserve_server.services import Services
 
 _LABELS = "bidi_stream", BATCH_NORM, "Forward"
 _PLAIN = ["x", "session", "known_version"]
@@ -46,13 +46,13 @@ class _Plan(NamedTuple):
 
 
 class FastInference:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, services: Services) -> None:
+        self._services = services
         self._plans: dict[bytes, _Plan] = {}
         """By the serialized request without the elements of x."""
 
     async def learn(
-        self, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+        self, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
     ) -> None:
         """Remember an inference that the general path has answered, if it is a plain one."""
         if response.HasField("statistics") or [f.name for f, _ in request.ListFields()] != _PLAIN:
@@ -60,7 +60,7 @@ class FastInference:
         if (session := await self._session(request)) is None:
             return
         try:
-            x = inputs.Input(self._core, call, request, session)
+            x = inputs.Input(self._services, call, request, session)
         except Error:
             return  # Another session has taken the name meanwhile.
         spec, layout, (key, data) = x.spec, x.layout, _split(request)
@@ -91,7 +91,7 @@ class FastInference:
             return 0
         run: list[bytes] = _run_of(calls, start, key, plan.nbytes) if data else [data]
         reserved = 4 * plan.nbytes * len(run)
-        if not (run and self._core.budget.try_reserve(reserved)):
+        if not (run and self._services.budget.try_reserve(reserved)):
             return 0
         try:
             if data:
@@ -99,12 +99,12 @@ class FastInference:
             else:
                 part = await self._attached(stream, plan, session, calls, start)
         except BaseException:
-            self._core.budget.release(reserved)
+            self._services.budget.release(reserved)
             raise
         if not part:
-            self._core.budget.release(reserved)
+            self._services.budget.release(reserved)
             return 0
-        self._core.metrics.started[_LABELS] += len(run)
+        self._services.metrics.started[_LABELS] += len(run)
         on_gone = functools.partial(self._finish, len(run), reserved, began, perf_counter())
         stream.outbox.add(part, None, on_gone, flush=start + len(run) == len(calls))
         return len(run)
@@ -112,7 +112,7 @@ class FastInference:
     async def _session(self, request: pb.ForwardRequest) -> Record | None:
         """Return the request's session if that is still at the version that the client knows."""
         try:
-            session = await self._core.sessions.get(request.session)
+            session = await self._services.sessions.get(request.session)
         except Error:
             return None  # The general path reports it.
         return session if session.state.version == request.known_version else None
@@ -134,14 +134,14 @@ class FastInference:
         self, stream: StreamState, plan: _Plan, session: Record, calls: Sequence[pb.Call], at: int
     ) -> bytes:
         """Answer a call whose x is in shared memory or in this frame's chunk. Empty if neither."""
-        call, size, metrics = calls[at], plan.nbytes, self._core.metrics
+        call, size, metrics = calls[at], plan.nbytes, self._services.metrics
         places, output = call.attachments, call.output
         if len(places) != 1 or (place := places[0]).size != size:
             return b""
         if not place.HasField("shared_offset"):
             if call.HasField("output") or at + 1 < len(calls) or stream.inbox.chunk_left != size:
                 return b""
-            x = y = self._core.budget.buffers.take(size)
+            x = y = self._services.budget.buffers.take(size)
             await stream.inbox.read_chunk(x.data)
             self._normalize(plan, session, x, y)
             head = pb.StreamResponse(chunk_id=call.id, attachment_size=size)
@@ -171,7 +171,7 @@ class FastInference:
             perf_counter(),
             session.state,
             session.settings,
-            self._core.drift,
+            self._services.drift,
         )
         if drift.is_due(session):
             batch = reshaped(kernels.moments(x[:outer]), settings.channels)
@@ -188,12 +188,12 @@ class FastInference:
             epsilon_outside=settings.epsilon_outside,
             out=out,
         ).y
-        self._core.metrics.phases.observe(KERNEL, perf_counter() - began)
+        self._services.metrics.phases.observe(KERNEL, perf_counter() - began)
         return y
 
     def _finish(self, calls: int, reserved: int, began: float, ready: float, sent: bool) -> None:
-        metrics, now = self._core.metrics, perf_counter()
-        self._core.budget.release(reserved)
+        metrics, now = self._services.metrics, perf_counter()
+        self._services.budget.release(reserved)
         code = grpc.StatusCode.OK if sent else grpc.StatusCode.CANCELLED
         for _ in range(calls):
             metrics.finish(_LABELS, code, now - began)

@@ -12,7 +12,6 @@ from grpc_reflection.v1alpha import reflection
 from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
 from bnserve_server.budget import GRPC_WINDOW
-from bnserve_server.core import Core
 from bnserve_server.rpc import stream
 from bnserve_server.rpc.admission import Admission, Context
 from bnserve_server.rpc.auth import Guard, Tokens
@@ -21,6 +20,7 @@ from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, reported
 from bnserve_server.rpc.tls import Certificates
 from bnserve_server.rpc.unary import Unary
+from bnserve_server.services import Services
 
 _Health = health_pb2.HealthCheckResponse
 _CONNECTION_AGE_MS = 300_000
@@ -29,18 +29,18 @@ _CONNECTION_AGE_MS = 300_000
 class Listener:
     """Binds at once, answers health checks from `start`, and takes calls from `open`."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, services: Services) -> None:
         self.is_serving = False
-        self._config = config = core.config
-        self._admission = Admission(core, Tokens(config))
-        self._fast = FastInference(core)
+        self._config = config = services.config
+        self._admission = Admission(services, Tokens(config))
+        self._fast = FastInference(services)
         self._health = health.aio.HealthServicer()
         guards = (
             [Guard(self._admission.tokens, self._refusal)]
             if self._admission.tokens.required
             else []
         )
-        self._server = grpc.aio.server(interceptors=guards, options=_options(core))
+        self._server = grpc.aio.server(interceptors=guards, options=_options(services))
         self._add_services()
         certificates = Certificates.of(config)
         self._require_guard(config.listen, certificates)
@@ -127,22 +127,22 @@ class Listener:
         return self._admission.handler((kind, service, name), refuse)
 
 
-def _options(core: Core) -> list[tuple[str, int | str]]:
-    most_pending = min(max(2 * core.config.max_streams, 1000), 2**30)
+def _options(services: Services) -> list[tuple[str, int | str]]:
+    most_pending = min(max(2 * services.config.max_streams, 1000), 2**30)
     options = dict(channel.OPTIONS) | {
         "grpc.so_reuseport": 0,
         "grpc.http2.min_ping_interval_without_data_ms": channel.KEEPALIVE_MS // 4,
         # Twice the limit, so that a message somewhat over it gets our error and its advice.
-        "grpc.max_receive_message_length": min(2 * core.config.max_message_bytes, 2**31 - 1),
+        "grpc.max_receive_message_length": min(2 * services.config.max_message_bytes, 2**31 - 1),
         # By default gRPC cancels calls once a thousand wait for the event loop to take them.
         "grpc.server.max_pending_requests": most_pending,
         "grpc.server.max_pending_requests_hard_limit": most_pending + 1,
         # Decompression would let a small message take a large one's memory.
         "grpc.compression_enabled_algorithms_bitset": 1,
     }
-    if core.budget.window < GRPC_WINDOW:
-        options |= channel.fixed_window(core.budget.window)
-    if core.store.database.shared:
+    if services.budget.window < GRPC_WINDOW:
+        options |= channel.fixed_window(services.budget.window)
+    if services.store.database.shared:
         # A generated client looks for new replicas only when a connection ends. Open calls go on.
         options["grpc.max_connection_age_ms"] = _CONNECTION_AGE_MS
     return list(options.items())

@@ -11,10 +11,8 @@ from bnserve_kernels.errors import Error, ResourceExhausted
 from bnserve_protos import v1 as pb
 from bnserve_protos.inference import open_inference_pb2 as oip
 from bnserve_protos.wire.errors import INPUT_GONE, code_of
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.logs import log
-from bnserve_server.operations import (
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import (
     backward,
     forward,
     listings,
@@ -24,6 +22,8 @@ from bnserve_server.operations import (
     open_inference,
     sessions,
 )
+from bnserve_server.observability.logs import log
+from bnserve_server.services import Services
 
 BATCH_NORM, SESSIONS = "bnserve.v1.BatchNormService", "bnserve.v1.SessionService"
 
@@ -34,14 +34,16 @@ class Method:
     name: str
     request: type[Message]
     response: type[Message]
-    handler: Callable[[Core, Exchange, Any, Any], Awaitable[Later]]
+    handler: Callable[[Services, CallContext, Any, Any], Awaitable[Later]]
     writes: Callable[[Any], bool]
     """Whether a request needs a read-write token."""
 
-    def start(self, core: Core, call: Exchange, request: Any, response: Any) -> Awaitable[Later]:
+    def start(
+        self, services: Services, call: CallContext, request: Any, response: Any
+    ) -> Awaitable[Later]:
         if not call.writable and self.writes(request):
             call.require_write()
-        return self.handler(core, call, request, response)
+        return self.handler(services, call, request, response)
 
 
 def always(request: Message) -> bool:

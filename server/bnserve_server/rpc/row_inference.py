@@ -10,11 +10,11 @@ from bnserve_kernels.arrays import Vector
 from bnserve_kernels.results import Normalized
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations.forward import Forward
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers.forward import Forward
 from bnserve_server.rpc.methods import METHODS
 from bnserve_server.rpc.stream_call import StreamCall
+from bnserve_server.services import Services
 
 
 class _RowForward(Forward):
@@ -45,16 +45,16 @@ class _RowForward(Forward):
                 kernel = functools.partial(
                     kernels.forward, run, out=run, device=x.device, **options
                 )
-                result = await self.core.compute.run(x.device, run.nbytes, kernel)
+                result = await self.services.executor.run(x.device, run.nbytes, kernel)
                 send(whole * rows[0].nbytes)
                 done = whole
         return result
 
 
 async def _forward(
-    core: Core, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+    services: Services, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
 ) -> Later:
-    return await _RowForward(core, call, request, response).start()
+    return await _RowForward(services, call, request, response).start()
 
 
 STREAM_METHODS = METHODS | {"forward": dataclasses.replace(METHODS["forward"], handler=_forward)}

@@ -19,7 +19,7 @@ from bnserve_server.rpc.inbox import Inbox
 from bnserve_server.rpc.methods import BATCH_NORM, reported
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.row_inference import STREAM_METHODS
-from bnserve_server.rpc.shared import SharedMemory
+from bnserve_server.rpc.shared_memory import SharedMemory
 from bnserve_server.rpc.stream_call import Reply, StreamCall, StreamState
 from bnserve_server.rpc.watchdog import Watchdog
 
@@ -41,19 +41,19 @@ class Stream:
     ) -> None:
         self._fast = fast
         self._admission, self._listener, self._context = admission, listener, context
-        self._core = core = admission.core
+        self._services = services = admission.services
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Error | None] = self._loop.create_future()
         self._watchdogs = reading, writing = [
-            Watchdog(core.config.stall_seconds, complaint, self._end)
+            Watchdog(services.config.stall_seconds, complaint, self._end)
             for complaint in ("stopped in the middle of a tensor", "read nothing")
         ]
-        channel = GrpcChannel(context, admission.check_size, core.metrics)
+        channel = GrpcChannel(context, admission.check_size, services.metrics)
         self._state = StreamState(
-            core,
+            services,
             Inbox(channel, reading, self._inspect, self._end_with),
             Outbox(channel, writing, self._count_sent),
-            SharedMemory(core, self._end),
+            SharedMemory(services, self._end),
             kept=set(),
             unanswered=set(),
         )
@@ -119,10 +119,10 @@ class Stream:
 
     def _inspect(self, frame: pb.StreamRequest) -> None:
         """Check the token again, and act on all of a frame but its calls and its chunk."""
-        self._core.metrics.received[LABELS] += 1
+        self._services.metrics.received[LABELS] += 1
         self._writable = self._admission.tokens.check(self._token)
         for handle in frame.release[:]:
-            self._core.kept.release(handle)
+            self._services.kept.release(handle)
         if frame.HasField("shared_bytes"):
             self._state.shared.shrink(frame.shared_bytes)
         if frame.use_direct:
@@ -133,7 +133,7 @@ class Stream:
             self._state.outbox.move_to(self._direct)
 
     def _count_sent(self) -> None:
-        self._core.metrics.sent[LABELS] += 1
+        self._services.metrics.sent[LABELS] += 1
 
     async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
@@ -145,7 +145,7 @@ class Stream:
             if method:
                 response = getattr(reply.message, field)
                 response.SetInParent()
-                if later := await method.start(self._core, call, request, response):
+                if later := await method.start(self._services, call, request, response):
                     self._spawn(self._finish(reply, request, later))
                     return reply
             else:
@@ -174,9 +174,9 @@ class Stream:
     def _open(self, request: pb.Call, response: pb.OpenResponse) -> None:
         if not request.HasField("open"):
             raise invalid("request", "one that this server knows", None)
-        response.retention = self._core.config.retention_seconds
+        response.retention = self._services.config.retention_seconds
         response.numbers_writes = True
-        response.replicated = self._core.store.database.shared
+        response.replicated = self._services.store.database.shared
         self._wants_heartbeat |= request.open.heartbeat
         response.heartbeat_seconds = _HEARTBEAT_SECONDS if self._wants_heartbeat else 0
         if request.open.HasField("direct") and self._opening is None:
@@ -189,7 +189,7 @@ class Stream:
         if self._direct:
             self._direct.close()  # The client gave up on that one, and tried the next offer.
         framed = FrameSocket(sock, self._admission.check_size)
-        self._direct = DirectChannel(framed, self._watchdogs[0], self._core.metrics)
+        self._direct = DirectChannel(framed, self._watchdogs[0], self._services.metrics)
         shares = sock.family == socket.AF_UNIX and self._opening and self._opening.shared_memory
         return self._state.shared.open() if shares else []
 
@@ -255,7 +255,7 @@ class Stream:
         for reply in list(state.unanswered):
             reply.gone(sent=False)
         for handle in list(state.kept):
-            self._core.kept.release(handle)
+            self._services.kept.release(handle)
         for watchdog in self._watchdogs:
             watchdog.close()
         if self._heartbeat:

@@ -15,13 +15,13 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_of
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import RECEIVE, SEND
+from bnserve_server.context import CallContext
+from bnserve_server.observability.metrics import RECEIVE, SEND
 from bnserve_server.rpc.inbox import Inbox
 from bnserve_server.rpc.methods import Method, reported
 from bnserve_server.rpc.outbox import Outbox
-from bnserve_server.rpc.shared import SharedMemory
+from bnserve_server.rpc.shared_memory import SharedMemory
+from bnserve_server.services import Services
 
 _BYTES_AN_ATTACHMENT = 512
 _OK, _CANCELLED = grpc.StatusCode.OK, grpc.StatusCode.CANCELLED
@@ -30,7 +30,7 @@ _OK, _CANCELLED = grpc.StatusCode.OK, grpc.StatusCode.CANCELLED
 class StreamState(NamedTuple):
     """The parts of a stream that its calls work with."""
 
-    core: Core
+    services: Services
     inbox: Inbox
     outbox: Outbox
     shared: SharedMemory
@@ -38,7 +38,7 @@ class StreamState(NamedTuple):
     unanswered: set["Reply"]
 
 
-class StreamCall(Exchange):
+class StreamCall(CallContext):
     __slots__ = ("_awaited", "_filled", "_is_last", "_message", "_output", "_spare", "_stream")
 
     writer: "_Sender"
@@ -46,8 +46,10 @@ class StreamCall(Exchange):
     def __init__(
         self, stream: StreamState, message: pb.Call, is_last: bool, writable: bool
     ) -> None:
-        core = stream.core
-        Exchange.__init__(self, core.budget, core.metrics, writable, core.config.stall_seconds)
+        services = stream.services
+        CallContext.__init__(
+            self, services.budget, services.metrics, writable, services.config.stall_seconds
+        )
         self.owner = stream.kept
         self.writer = _Sender(stream.outbox, message.id)
         self._stream, self._message, self._is_last = stream, message, is_last
@@ -64,7 +66,7 @@ class StreamCall(Exchange):
     def release(self, nbytes: int | None = None) -> None:
         if nbytes is None:
             self._output = self.writer.shared_output = None
-        Exchange.release(self, nbytes)
+        CallContext.release(self, nbytes)
 
     async def admit(
         self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
@@ -76,7 +78,7 @@ class StreamCall(Exchange):
             self._spare = spare.attachment
         elif output:
             working += 3 * output.nbytes if not places else output.nbytes
-        config = self._stream.core.config
+        config = self._stream.services.config
         chunked: deque[int] = deque()
         for index, place in enumerate(places):
             if (size := place.size) > config.max_tensor_bytes:
@@ -99,7 +101,7 @@ class StreamCall(Exchange):
         # What has not arrived yet holds whatever an earlier call left in the buffer.
         if self._awaited and message.HasField("attachment") and message.attachment in self._awaited:
             raise invalid(name, "an attachment of its own", "that of x")
-        return Exchange.vector(self, name, message, channels)
+        return CallContext.vector(self, name, message, channels)
 
     async def receive(self) -> None:
         if self._awaited:
@@ -234,7 +236,7 @@ class Reply:
         self._began = self._ready = perf_counter()
         stream.unanswered.add(self)
         if method:
-            stream.core.metrics.started["bidi_stream", method.service, method.name] += 1
+            stream.services.metrics.started["bidi_stream", method.service, method.name] += 1
 
     def send(self, flush: bool = False) -> None:
         self._ready = perf_counter()
@@ -251,7 +253,7 @@ class Reply:
         """Free the call's memory and count it, as its reply has been sent or dropped."""
         self._stream.unanswered.discard(self)
         self.call.release()
-        metrics, now = self._stream.core.metrics, perf_counter()
+        metrics, now = self._stream.services.metrics, perf_counter()
         if method := self._method:
             labels = "bidi_stream", method.service, method.name
             metrics.finish(labels, self._code if sent else _CANCELLED, now - self._began)

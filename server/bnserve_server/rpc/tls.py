@@ -8,7 +8,7 @@ import grpc
 from bnserve_kernels.errors import invalid
 from bnserve_protos.wire.channel import pem
 from bnserve_server.config import Config
-from bnserve_server.rpc.files import Watched
+from bnserve_server.rpc.watched_files import Watched
 
 
 class Certificates:

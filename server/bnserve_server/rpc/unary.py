@@ -10,11 +10,11 @@ import grpc
 from bnserve_kernels.errors import DeadlineExceeded, Error, invalid
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.tensors import Spec
-from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import RECEIVE, SEND
+from bnserve_server.context import CallContext
+from bnserve_server.observability.metrics import RECEIVE, SEND
+from bnserve_server.observability.series import Labels
 from bnserve_server.rpc.admission import Admission, Context, send_headers
 from bnserve_server.rpc.methods import Method, reported
-from bnserve_server.series import Labels
 
 _COPIES = 4
 """Of a request: gRPC's, the bytes, the message and its arrays."""
@@ -26,9 +26,9 @@ _SURELY_SENT_BYTES = 60 << 10
 class Unary:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self._core = core = admission.core
+        self._services = services = admission.services
         # A message's size is known only once it has been read, so only so many are read at once.
-        room = core.budget.total // (2 * _COPIES * core.config.max_message_bytes)
+        room = services.budget.total // (2 * _COPIES * services.config.max_message_bytes)
         self._turns = asyncio.Semaphore(max(room, 1))
 
     def handler(self, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
@@ -38,7 +38,7 @@ class Unary:
                 call.writable = self._admission.tokens.may_write(context)
                 request = await self._read(context, labels, call, method)
                 response = method.response()
-                if later := await method.start(self._core, call, request, response):
+                if later := await method.start(self._services, call, request, response):
                     await later()
                 await self._write(context, labels, response.SerializeToString())
             except Exception as cause:
@@ -49,8 +49,10 @@ class Unary:
 
         return self._admission.handler(("unary", method.service, method.name), serve)
 
-    async def _read(self, context: Context, labels: Labels, call: Exchange, method: Method) -> Any:
-        began, metrics = perf_counter(), self._core.metrics
+    async def _read(
+        self, context: Context, labels: Labels, call: CallContext, method: Method
+    ) -> Any:
+        began, metrics = perf_counter(), self._services.metrics
         data = await self._in_turn(context)
         if not isinstance(data, bytes):
             raise invalid("message", f"one {method.request.__name__}", "none")
@@ -70,7 +72,7 @@ class Unary:
             return await self._in_time(context.read(), "send its request")
 
     async def _write(self, context: Context, labels: Labels, data: bytes) -> None:
-        began, metrics = perf_counter(), self._core.metrics
+        began, metrics = perf_counter(), self._services.metrics
         if len(data) > _SURELY_SENT_BYTES:
             await send_headers(context)
         await self._in_time(context.write(data), "read its response")
@@ -79,7 +81,7 @@ class Unary:
         metrics.bytes["unary", "sent"] += len(data)
 
     async def _in_time(self, step: Any, action: str) -> Any:
-        seconds = self._core.config.stall_seconds
+        seconds = self._services.config.stall_seconds
         try:
             async with asyncio.timeout(seconds):
                 return await step
@@ -91,13 +93,15 @@ class Unary:
             raise asyncio.CancelledError from None
 
 
-class _UnaryCall(Exchange):
+class _UnaryCall(CallContext):
     """It already holds its input, so it is refused memory at once where a stream's call waits."""
 
     __slots__ = ("_admission",)
 
     def __init__(self, admission: Admission) -> None:
-        super().__init__(admission.core.budget, admission.core.metrics, writable=False, patience=0)
+        super().__init__(
+            admission.services.budget, admission.services.metrics, writable=False, patience=0
+        )
         self._admission = admission
 
     async def admit(self, working: int = 0, output: Spec | None = None, spare: Any = None) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bnserve_protos.wire.values import Record
 from bnserve_server.budget import Budget
-from bnserve_server.metrics import Metrics
+from bnserve_server.observability.metrics import Metrics
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Key
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from bnserve_kernels.errors import Error, Unavailable
 from bnserve_server.config import Config
-from bnserve_server.logs import log
-from bnserve_server.metrics import Metrics
+from bnserve_server.observability.logs import log
+from bnserve_server.observability.metrics import Metrics
 from bnserve_server.store.cache import Cache
 from bnserve_server.store.database import Database, Interrupted
 from bnserve_server.store.transaction import Key, Transaction, uncached

@@ -23,7 +23,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from bnserve_kernels.errors import FailedPrecondition, Unavailable, invalid
-from bnserve_server.logs import log
+from bnserve_server.observability.logs import log
 from bnserve_server.store import schema
 from bnserve_server.store.database import Interrupted, Row, failed
 from bnserve_server.store.deadline import SocketDeadline

@@ -12,7 +12,7 @@ from bnserve_kernels.errors import FailedPrecondition
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
-from bnserve_server.logs import log
+from bnserve_server.observability.logs import log
 from bnserve_server.store import rows
 from bnserve_server.store.database import Database, Row
 

@@ -16,8 +16,8 @@ from bnserve_protos.wire import tensors
 from bnserve_protos.wire.tensors import Spec
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange
+from bnserve_server.context import CallContext
+from bnserve_server.services import Services
 
 T = TypeVar("T")
 Request = (
@@ -33,8 +33,8 @@ _BYTES_A_CHANNEL = 160
 _BYTES_A_CALL = 4096
 
 
-def spec(core: Core, name: str, message: pb.Tensor) -> Spec:
-    return limits.tensor(core.config, name, tensors.described(name, message))
+def spec(services: Services, name: str, message: pb.Tensor) -> Spec:
+    return limits.tensor(services.config, name, tensors.described(name, message))
 
 
 def epsilon(request: pb.ForwardRequest | pb.BackwardRequest) -> float:
@@ -46,9 +46,9 @@ class Input:
         "_axes",
         "_call",
         "_channels",
-        "_core",
         "_mask",
         "_request",
+        "_services",
         "_x",
         "device",
         "is_rearranged",
@@ -58,12 +58,12 @@ class Input:
     )
 
     def __init__(
-        self, core: Core, call: Exchange, request: Request, session: Record | None = None
+        self, services: Services, call: CallContext, request: Request, session: Record | None = None
     ) -> None:
-        self._core, self._call, self._request = core, call, request
+        self._services, self._call, self._request = services, call, request
         self._x: Buffer | None = None
         is_kept = isinstance(request, pb.BackwardRequest) and request.HasField("kept")
-        self.spec = x = tensors.spec_of(self.x) if is_kept else spec(core, "x", request.x)
+        self.spec = x = tensors.spec_of(self.x) if is_kept else spec(services, "x", request.x)
         if request.HasField("axes"):
             axes = tuple(request.axes.kept[: MAX_RANK + 1])
         else:
@@ -72,10 +72,10 @@ class Input:
         self.layout = layout = layout_of(x.shape, x.strides, x.dtype, self._axes)
         self._channels = session.settings.channels if session else layout.channel_shape
         if session is None:
-            limits.channels(core.config, layout.channel_shape)
+            limits.channels(services.config, layout.channel_shape)
         else:
             session.settings.require_channels(layout)
-        self.device = core.compute.device
+        self.device = services.executor.device
 
         self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels
         """The memory that the call needs beside its inputs and its output."""
@@ -83,7 +83,7 @@ class Input:
         """Whether the kernels work on a copy of x."""
         if self.is_rearranged:
             self.working += 2 * x.size * layout.dtype.itemsize
-        self._mask = spec(core, "mask", request.mask) if request.HasField("mask") else None
+        self._mask = spec(services, "mask", request.mask) if request.HasField("mask") else None
         if self._mask:
             checks.mask(self._mask.dtype, self._mask.shape, x.shape)
             self.working += x.size
@@ -93,7 +93,7 @@ class Input:
         if self._x is None:
             request = self._request
             if isinstance(request, pb.BackwardRequest) and request.HasField("kept"):
-                self._x = self._core.kept.get(request.kept)
+                self._x = self._services.kept.get(request.kept)
             else:
                 self._x = self._call.take("x", request.x, self.spec)
         return self._x
@@ -116,12 +116,12 @@ class Input:
     async def upload(self) -> None:
         """Move x to the call's device, where several kernels and a later Backward will find it."""
         if self.device == "cuda" and isinstance(x := self.x, np.ndarray):
-            self._x = await self._core.compute.run("cuda", x.nbytes, lambda: cuda.upload(x))
+            self._x = await self._services.executor.run("cuda", x.nbytes, lambda: cuda.upload(x))
 
     async def run(self, kernel: Callable[..., T], *arguments: Array, **options: Any) -> T:
         x, axes, device = self.x, self._axes, self.device
         mask = self._mask and self._call.take("mask", self._request.mask, self._mask)
-        return await self._core.compute.run(
+        return await self._services.executor.run(
             device,
             self.spec.nbytes + self.working,
             lambda: kernel(x, *arguments, axes=axes, mask=mask, device=device, **options),
@@ -131,7 +131,7 @@ class Input:
         """Where y or dx goes. Left to themselves, CUDA kernels might leave it on the GPU."""
         spec = self.spec.result
         out = self._call.output(spec)
-        if out is None and self._core.compute.device == "cuda":
+        if out is None and self._services.executor.device == "cuda":
             return empty(spec.shape, spec.dtype, spec.order)
         return out
 

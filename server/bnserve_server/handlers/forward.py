@@ -13,10 +13,10 @@ from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import inputs
-from bnserve_server.updates import Pending
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import inputs
+from bnserve_server.services import Services
+from bnserve_server.state.updates import Pending
 
 
 def writes(request: pb.ForwardRequest) -> bool:
@@ -25,39 +25,52 @@ def writes(request: pb.ForwardRequest) -> bool:
 
 
 async def forward(
-    core: Core, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+    services: Services, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
 ) -> Later:
-    return await Forward(core, call, request, response).start()
+    return await Forward(services, call, request, response).start()
 
 
 class Forward:
     """One Forward, from its request to its response."""
 
-    __slots__ = ("call", "core", "input", "is_sampled", "mode", "request", "response", "session")
+    __slots__ = (
+        "call",
+        "input",
+        "is_sampled",
+        "mode",
+        "request",
+        "response",
+        "services",
+        "session",
+    )
 
     input: inputs.Input
     mode: step.Mode
 
     def __init__(
-        self, core: Core, call: Exchange, request: pb.ForwardRequest, response: pb.ForwardResponse
+        self,
+        services: Services,
+        call: CallContext,
+        request: pb.ForwardRequest,
+        response: pb.ForwardResponse,
     ) -> None:
-        self.core, self.call, self.request, self.response = core, call, request, response
+        self.services, self.call, self.request, self.response = services, call, request, response
         self.session: Record | None = None
         self.is_sampled = False
         """Whether this inference is measured for drift."""
 
     async def start(self) -> Later:
         """Check the request, receive x, and run as far as the commit, if there is one."""
-        core, request = self.core, self.request
+        services, request = self.services, self.request
         if request.HasField("session"):
-            self.session = await core.sessions.get(request.session)
+            self.session = await services.sessions.get(request.session)
         session = self.session
         _check(request, session)
         self.mode = mode = _mode(request)
-        self.input = x = inputs.Input(core, self.call, request, session)
+        self.input = x = inputs.Input(services, self.call, request, session)
         if session and not (mode.training or mode.commits):
             running.require_primed(session, session.state)  # Before x is sent in vain.
-            self.is_sampled = core.drift.is_due(session)
+            self.is_sampled = services.drift.is_due(session)
         may_reuse_x = not (request.keep or x.is_rearranged or (session and mode.commits))
         await self.receive(request.x if may_reuse_x else None)
 
@@ -66,7 +79,7 @@ class Forward:
             return None
         if self.is_sampled:
             began = perf_counter()
-            core.drift.record(session, await x.reduce(kernels.moments), perf_counter() - began)
+            services.drift.record(session, await x.reduce(kernels.moments), perf_counter() - began)
         if mode.commits:
             self.options(None, None, None)  # Nothing may be refused once the write is queued.
             await x.upload()
@@ -128,7 +141,7 @@ class Forward:
                 answer = await self.normalize(mean, variance, state)
 
     def _queue(self, session: Record, batch: Moments) -> Pending:
-        request, updates = self.request, self.core.updates
+        request, updates = self.request, self.services.updates
         if self.mode.is_synced:
             self.input.release()
             return updates.together(self.call, request, session, batch, updates=self.mode.updates)
@@ -165,7 +178,7 @@ class Forward:
             message.epsilon, message.epsilon_outside = self._formula()
         if request.keep and (x.device == "cuda" or not self.call.is_shared(request.x)):
             self.call.release(x.spec.nbytes)
-            response.kept = self.core.kept.add(x.x, self.call.owner)
+            response.kept = self.services.kept.add(x.x, self.call.owner)
 
 
 def _mode(request: pb.ForwardRequest) -> step.Mode:

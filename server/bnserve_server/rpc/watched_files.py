@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from bnserve_kernels.errors import FailedPrecondition
-from bnserve_server.logs import log
+from bnserve_server.observability.logs import log
 
 T = TypeVar("T")
 

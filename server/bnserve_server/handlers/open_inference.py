@@ -12,9 +12,9 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.inference import open_inference_pb2 as oip
 from bnserve_protos.wire.tensors import Spec
 from bnserve_protos.wire.values import Record
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange
-from bnserve_server.operations import forward, inputs
+from bnserve_server.context import CallContext
+from bnserve_server.handlers import forward, inputs
+from bnserve_server.services import Services
 
 _VERSION = "1"
 """The protocol's versions are fixed editions of a model, and a session has only its present one."""
@@ -40,20 +40,26 @@ _EXTENSIONS = ("shared_memory_region", "classification")
 
 
 async def server_live(
-    core: Core, call: Exchange, request: oip.ServerLiveRequest, response: oip.ServerLiveResponse
+    services: Services,
+    call: CallContext,
+    request: oip.ServerLiveRequest,
+    response: oip.ServerLiveResponse,
 ) -> None:
     response.live = True
 
 
 async def server_ready(
-    core: Core, call: Exchange, request: oip.ServerReadyRequest, response: oip.ServerReadyResponse
+    services: Services,
+    call: CallContext,
+    request: oip.ServerReadyRequest,
+    response: oip.ServerReadyResponse,
 ) -> None:
     response.ready = True
 
 
 async def server_metadata(
-    core: Core,
-    call: Exchange,
+    services: Services,
+    call: CallContext,
     request: oip.ServerMetadataRequest,
     response: oip.ServerMetadataResponse,
 ) -> None:
@@ -61,19 +67,22 @@ async def server_metadata(
 
 
 async def model_ready(
-    core: Core, call: Exchange, request: oip.ModelReadyRequest, response: oip.ModelReadyResponse
+    services: Services,
+    call: CallContext,
+    request: oip.ModelReadyRequest,
+    response: oip.ModelReadyResponse,
 ) -> None:
     with contextlib.suppress(NotFound):
-        response.ready = (await _session(core, request.name, request.version)).state.primed
+        response.ready = (await _session(services, request.name, request.version)).state.primed
 
 
 async def model_metadata(
-    core: Core,
-    call: Exchange,
+    services: Services,
+    call: CallContext,
     request: oip.ModelMetadataRequest,
     response: oip.ModelMetadataResponse,
 ) -> None:
-    shape = _shortest_shape((await _session(core, request.name, request.version)).settings)
+    shape = _shortest_shape((await _session(services, request.name, request.version)).settings)
     response.name, response.platform = request.name, "bnserve"
     response.versions.append(_VERSION)
     response.inputs.add(name="x", datatype="FP32", shape=shape)
@@ -81,19 +90,22 @@ async def model_metadata(
 
 
 async def model_infer(
-    core: Core, call: Exchange, request: oip.ModelInferRequest, response: oip.ModelInferResponse
+    services: Services,
+    call: CallContext,
+    request: oip.ModelInferRequest,
+    response: oip.ModelInferResponse,
 ) -> None:
     _check(request)
-    session = await _session(core, request.model_name, request.model_version)
+    session = await _session(services, request.model_name, request.model_version)
     [x] = request.inputs
     asked = pb.ForwardRequest(
         x=pb.Tensor(dtype=_DATATYPES[x.datatype][0], shape=x.shape, attachment=0),
         session=pb.SessionRef(model=session.model, layer=session.layer),
         known_version=session.state.version,
     )
-    call.attachments = [await _elements(call, request, inputs.spec(core, "x", asked.x))]
+    call.attachments = [await _elements(call, request, inputs.spec(services, "x", asked.x))]
     answer = pb.ForwardResponse()
-    await forward.forward(core, call, asked, answer)
+    await forward.forward(services, call, asked, answer)
 
     response.model_name, response.model_version = request.model_name, _VERSION
     response.id = request.id
@@ -102,17 +114,17 @@ async def model_infer(
     response.raw_output_contents.append(answer.y.data)
 
 
-async def _session(core: Core, name: str, version: str) -> Record:
+async def _session(services: Services, name: str, version: str) -> Record:
     """Either name may hold slashes. The longest model wins. A bare one has the default layer."""
     if version not in ("", _VERSION):
         message = f"the only version of a model is {_VERSION!r}, not {version[:60]!r}"
         raise NotFound(message, "NO_SESSION")
-    longest = core.config.max_name_bytes
+    longest = services.config.max_name_bytes
     cuts = [cut for cut in range(min(len(name) - 1, longest), 0, -1) if name[cut] == "/"]
     for model, layer in [*((name[:cut], name[cut + 1 :]) for cut in cuts), (name, "default")]:
         possible = all(0 < len(part.encode()) <= longest for part in (model, layer))
         if possible and (
-            found := await core.sessions.find(pb.SessionRef(model=model, layer=layer))
+            found := await services.sessions.find(pb.SessionRef(model=model, layer=layer))
         ):
             return found
     raise NotFound(f"no session has the MODEL/LAYER name {name[:300]!r}", "NO_SESSION")
@@ -140,7 +152,7 @@ def _check(request: oip.ModelInferRequest) -> None:
             raise invalid("parameters", "none of Triton's extensions", used[0])
 
 
-async def _elements(call: Exchange, request: oip.ModelInferRequest, spec: Spec) -> Array:
+async def _elements(call: CallContext, request: oip.ModelInferRequest, spec: Spec) -> Array:
     """The bytes of x."""
     [x], raw = request.inputs, request.raw_input_contents
     typed = {field.name: values for field, values in x.contents.ListFields()}

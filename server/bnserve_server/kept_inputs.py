@@ -9,13 +9,13 @@ from bnserve_kernels.device import Buffer
 from bnserve_kernels.errors import FailedPrecondition
 from bnserve_protos.wire.errors import INPUT_GONE
 from bnserve_server.budget import Budget
-from bnserve_server.metrics import Metrics
+from bnserve_server.observability.metrics import Metrics
 
 _OVERHEAD_BYTES = 1024
 _HANDLE_BYTES = 16
 
 
-class Kept:
+class KeptInputs:
     def __init__(self, budget: Budget, metrics: Metrics, lifetime: float) -> None:
         self._budget = budget
         self._metrics = metrics

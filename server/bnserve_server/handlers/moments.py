@@ -8,25 +8,25 @@ from bnserve_kernels.running import VECTORS
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import inputs
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import inputs
+from bnserve_server.services import Services
 from bnserve_server.store import rows
 
 
 async def moments(
-    core: Core, call: Exchange, request: pb.MomentsRequest, response: pb.MomentsResponse
+    services: Services, call: CallContext, request: pb.MomentsRequest, response: pb.MomentsResponse
 ) -> None:
-    values.put_moments(call.writer, response.moments, await _measure(core, call, request, None))
+    values.put_moments(call.writer, response.moments, await _measure(services, call, request, None))
 
 
 async def moments_backward(
-    core: Core,
-    call: Exchange,
+    services: Services,
+    call: CallContext,
     request: pb.MomentsBackwardRequest,
     response: pb.MomentsBackwardResponse,
 ) -> None:
-    x = inputs.Input(core, call, request)
+    x = inputs.Input(services, call, request)
     await call.admit(x.working, x.spec.result, None if x.is_rearranged else request.x)
     await call.receive()
     gradients = x.required("dmean"), x.required("dmean_square")
@@ -35,9 +35,9 @@ async def moments_backward(
 
 
 async def observe(
-    core: Core, call: Exchange, request: pb.ObserveRequest, response: pb.ObserveResponse
+    services: Services, call: CallContext, request: pb.ObserveRequest, response: pb.ObserveResponse
 ) -> Later:
-    session = await core.sessions.get(request.session)
+    session = await services.sessions.get(request.session)
     batches = checks.count("batches", request.batches, ()) or 1
     synced = request.HasField("sync")
     if batches != 1 and (synced or session.settings.averaging != "pooled"):
@@ -47,15 +47,15 @@ async def observe(
         await call.receive()
         batch = values.take_moments(call, request.moments, session.settings.channels)
     else:
-        batch = await _measure(core, call, request, session)
+        batch = await _measure(services, call, request, session)
         call.release()
     if request.return_session:
         await call.admit_reply(2 * rows.size_of(session))
     if synced:
-        pending = core.updates.together(call, request, session, batch, updates=True)
+        pending = services.updates.together(call, request, session, batch, updates=True)
     else:
         needed = VECTORS if request.return_session else ()
-        pending = core.updates.alone(
+        pending = services.updates.alone(
             call, request, session, batch, batches=int(batches), needed=needed
         )
 
@@ -73,15 +73,15 @@ async def observe(
 
 
 async def merge(
-    core: Core, call: Exchange, request: pb.MergeRequest, response: pb.MergeResponse
+    services: Services, call: CallContext, request: pb.MergeRequest, response: pb.MergeResponse
 ) -> Later:
-    session = await core.sessions.get(request.session)
+    session = await services.sessions.get(request.session)
     channels = session.settings.channels
     await call.admit()
     await call.receive()
     if request.HasField("sums"):
         sums = values.take_sums(call, request.sums, channels)
-        total = core.rendezvous.add_up(call, session, request.sync, sums)
+        total = services.rounds.add_up(call, session, request.sync, sums)
 
         async def finish_sums() -> None:
             values.put_sums(call.writer, response.sums, await total())
@@ -89,7 +89,7 @@ async def merge(
         return finish_sums
 
     shard = values.take_moments(call, request.moments, channels)
-    pending = core.updates.together(call, request, session, shard, updates=False)
+    pending = services.updates.together(call, request, session, shard, updates=False)
 
     async def finish_moments() -> None:
         values.put_moments(call.writer, response.moments, (await pending()).batch)
@@ -98,12 +98,12 @@ async def merge(
 
 
 async def _measure(
-    core: Core,
-    call: Exchange,
+    services: Services,
+    call: CallContext,
     request: pb.MomentsRequest | pb.ObserveRequest,
     session: Record | None,
 ) -> Moments:
-    x = inputs.Input(core, call, request, session)
+    x = inputs.Input(services, call, request, session)
     await call.admit(x.working)
     await call.receive()
     return await x.reduce(kernels.moments)

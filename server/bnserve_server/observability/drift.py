@@ -16,8 +16,8 @@ import numpy as np
 from bnserve_kernels.arrays import Array, Vector
 from bnserve_kernels.results import Moments
 from bnserve_protos.wire.values import Record
-from bnserve_server.metrics import Metrics
-from bnserve_server.series import Labels
+from bnserve_server.observability.metrics import Metrics
+from bnserve_server.observability.series import Labels
 
 _SHARE_OF_CALLS = 1 / 200
 """Measuring a small batch costs about two whole calls."""

@@ -8,9 +8,9 @@ from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import GradientSums
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import inputs
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import inputs
+from bnserve_server.services import Services
 
 
 def writes(request: pb.BackwardRequest) -> bool:
@@ -18,14 +18,17 @@ def writes(request: pb.BackwardRequest) -> bool:
 
 
 async def backward(
-    core: Core, call: Exchange, request: pb.BackwardRequest, response: pb.BackwardResponse
+    services: Services,
+    call: CallContext,
+    request: pb.BackwardRequest,
+    response: pb.BackwardResponse,
 ) -> Later:
     synced = request.HasField("sync")
     if synced and (not request.training or request.recenter or request.HasField("sums")):
         raise invalid("sync", "training with it, and neither sums nor recenter", "otherwise")
-    session = await core.sessions.get(request.session) if synced else None
-    dy = inputs.spec(core, "dy", request.dy)
-    x = inputs.Input(core, call, request, session)
+    session = await services.sessions.get(request.session) if synced else None
+    dy = inputs.spec(services, "dy", request.dy)
+    x = inputs.Input(services, call, request, session)
     checks.same_shape("dy", dy.shape, x.spec.shape)
     formula: dict[str, Any] = {
         "epsilon": inputs.epsilon(request),
@@ -71,7 +74,7 @@ async def backward(
         kernels.gradient_sums, call.take("dy", request.dy, dy), mean, variance, **formula
     )
     x.release()
-    total = core.rendezvous.add_up(call, session, request.sync, own)
+    total = services.rounds.add_up(call, session, request.sync, own)
 
     async def finish() -> None:
         await answer(await total(), own)

@@ -11,9 +11,9 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import writing
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import writing
+from bnserve_server.services import Services
 from bnserve_server.store.transaction import Transaction
 
 
@@ -33,28 +33,33 @@ class _Observation:
 
 
 async def observe_many(
-    core: Core, call: Exchange, request: pb.ObserveManyRequest, response: pb.ObserveManyResponse
+    services: Services,
+    call: CallContext,
+    request: pb.ObserveManyRequest,
+    response: pb.ObserveManyResponse,
 ) -> Later:
-    model = limits.name(core.config, "model", request.model)
+    model = limits.name(services.config, "model", request.model)
     for message in request.observations:
-        limits.name(core.config, "layer", message.layer)
-        limits.channels(core.config, (int(checks.count("channels", message.channels, ())),))
+        limits.name(services.config, "layer", message.layer)
+        limits.channels(services.config, (int(checks.count("channels", message.channels, ())),))
     channels = sum(message.channels for message in request.observations)
     await call.admit(writing.BYTES_A_CHANNEL * channels)
     await call.receive()
     # A copy, which cannot turn negative in shared memory once it is checked.
     moments = call.vector("moments", request.moments, (2 * channels,)).copy()
     observations = _parse(call, request, moments)
-    write = core.receipts.identify(
+    write = services.receipts.identify(
         call, (model, ""), request.request_id, lambda: writing.digest_of(call, request)
     )
 
     def run(transaction: Transaction) -> tuple[bytes, dict[str, Record]]:
         if receipt := write.recall(transaction):
-            core.updates.count_replay(transaction)
+            services.updates.count_replay(transaction)
             answer = pb.ObserveManyResponse.FromString(receipt.answer)
         else:
-            answer = pb.ObserveManyResponse(updates=_apply(core, transaction, model, observations))
+            answer = pb.ObserveManyResponse(
+                updates=_apply(services, transaction, model, observations)
+            )
             write.record(transaction, answer.SerializeToString())
         unknown = {
             session.layer: session
@@ -64,7 +69,7 @@ async def observe_many(
         }
         return answer.SerializeToString(), unknown
 
-    committed = core.receipts.submit(write, run, (model,))
+    committed = services.receipts.submit(write, run, (model,))
 
     async def finish() -> None:
         answer, unknown = await call.committed(committed)
@@ -75,7 +80,9 @@ async def observe_many(
     return finish
 
 
-def _parse(call: Exchange, request: pb.ObserveManyRequest, moments: Vector) -> list[_Observation]:
+def _parse(
+    call: CallContext, request: pb.ObserveManyRequest, moments: Vector
+) -> list[_Observation]:
     observations, start = [], 0
     for message in request.observations:
         size, overrides = message.channels, {}
@@ -102,7 +109,7 @@ def _parse(call: Exchange, request: pb.ObserveManyRequest, moments: Vector) -> l
 
 
 def _apply(
-    core: Core, transaction: Transaction, model: str, observations: list[_Observation]
+    services: Services, transaction: Transaction, model: str, observations: list[_Observation]
 ) -> list[pb.Update]:
     for observation in observations:
         _check(observation, observation.find(transaction, model))
@@ -112,13 +119,13 @@ def _apply(
         if session is None:
             update = pb.Update(skipped=pb.SKIP_STALE)
         elif session.epoch != observation.epoch:
-            update = core.updates.skip(transaction, session, pb.SKIP_STALE)
+            update = services.updates.skip(transaction, session, pb.SKIP_STALE)
         else:
             settings = session.settings
             if observation.overrides:
                 settings = dataclasses.replace(settings, **observation.overrides)
             batch = reshaped(observation.batch, settings.channels)
-            update, _ = core.updates.apply(
+            update, _ = services.updates.apply(
                 transaction, session, batch, observation.batches, settings
             )
         updates.append(update)

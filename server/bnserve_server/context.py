@@ -11,8 +11,8 @@ from bnserve_kernels.errors import PermissionDenied
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import INLINE, Reader, Spec, Writer
 from bnserve_server.budget import Budget
-from bnserve_server.kept import input_gone
-from bnserve_server.metrics import COMMIT, QUEUE, Metrics
+from bnserve_server.kept_inputs import input_gone
+from bnserve_server.observability.metrics import COMMIT, QUEUE, Metrics
 
 T = TypeVar("T")
 Later = Callable[[], Awaitable[None]] | None
@@ -21,7 +21,7 @@ Later = Callable[[], Awaitable[None]] | None
 _TURN_SECONDS = 0.002
 
 
-class Exchange(Reader):
+class CallContext(Reader):
     """As it stands this is a unary call, with every tensor inline. A stream's call extends it."""
 
     __slots__ = ("_budget", "_metrics", "_patience", "_reserved", "owner", "writable", "writer")

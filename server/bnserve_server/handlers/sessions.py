@@ -9,52 +9,61 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import writing
-from bnserve_server.sessions import current
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import writing
+from bnserve_server.services import Services
+from bnserve_server.state.sessions import current
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
 
 
 async def create_session(
-    core: Core, call: Exchange, request: pb.CreateSessionRequest, response: pb.CreateSessionResponse
+    services: Services,
+    call: CallContext,
+    request: pb.CreateSessionRequest,
+    response: pb.CreateSessionResponse,
 ) -> Later:
-    model, layer = name = core.sessions.name(request.session)
+    model, layer = name = services.sessions.name(request.session)
     choices = values.take_choices(request.settings)
-    look = core.sessions.find if "channels" in choices else core.sessions.get
+    look = services.sessions.find if "channels" in choices else services.sessions.get
     if session := await look(request.session):
         values.put_summary(call.writer, response.session, writing.agreeing(session, choices))
         return None
     call.require_write()
     channels = conventions.create(choices).channels
-    limits.channels(core.config, channels)
+    limits.channels(services.config, channels)
     await call.admit(writing.BYTES_A_CHANNEL * math.prod(channels))
 
     def create(transaction: Transaction) -> pb.CreateSessionResponse:
         session = transaction.session(model, layer)
         if session is None:
-            session = writing.new_session(core, transaction, name, choices)
+            session = writing.new_session(services, transaction, name, choices)
             transaction.put({(model, LIVE, layer): session})
         answer = pb.CreateSessionResponse()
         values.put_summary(INLINE, answer.session, writing.agreeing(session, choices))
         return answer
 
-    return writing.once(core, call, request, response, name, create)
+    return writing.once(services, call, request, response, name, create)
 
 
 async def get_session(
-    core: Core, call: Exchange, request: pb.GetSessionRequest, response: pb.GetSessionResponse
+    services: Services,
+    call: CallContext,
+    request: pb.GetSessionRequest,
+    response: pb.GetSessionResponse,
 ) -> None:
-    session = await core.sessions.get(request.session)
+    session = await services.sessions.get(request.session)
     await call.admit_reply(rows.size_of(session))
     values.put_record(call.writer, response.session, session)
 
 
 async def update_session(
-    core: Core, call: Exchange, request: pb.UpdateSessionRequest, response: pb.UpdateSessionResponse
+    services: Services,
+    call: CallContext,
+    request: pb.UpdateSessionRequest,
+    response: pb.UpdateSessionResponse,
 ) -> Later:
-    model, layer = name = core.sessions.name(request.session)
+    model, layer = name = services.sessions.name(request.session)
     choices = values.take_choices(request.settings)
     await call.admit()
     await call.receive()
@@ -72,13 +81,16 @@ async def update_session(
         values.put_summary(INLINE, answer.session, new)
         return answer
 
-    return writing.once(core, call, request, response, name, update)
+    return writing.once(services, call, request, response, name, update)
 
 
 async def delete_session(
-    core: Core, call: Exchange, request: pb.DeleteSessionRequest, response: pb.DeleteSessionResponse
+    services: Services,
+    call: CallContext,
+    request: pb.DeleteSessionRequest,
+    response: pb.DeleteSessionResponse,
 ) -> Later:
-    model, layer = name = core.sessions.name(request.session)
+    model, layer = name = services.sessions.name(request.session)
 
     def delete(transaction: Transaction) -> pb.DeleteSessionResponse:
         with contextlib.suppress(rows.Damaged):
@@ -86,4 +98,4 @@ async def delete_session(
         transaction.put({(model, LIVE, layer): None})
         return pb.DeleteSessionResponse()
 
-    return writing.once(core, call, request, response, name, delete)
+    return writing.once(services, call, request, response, name, delete)

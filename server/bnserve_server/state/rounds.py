@@ -23,11 +23,12 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
 from bnserve_protos.wire.values import Record
-from bnserve_server import limits, receipts
+from bnserve_server import limits
 from bnserve_server.config import Config
-from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import Metrics
-from bnserve_server.receipts import Receipts, WriteId
+from bnserve_server.context import CallContext
+from bnserve_server.observability.metrics import Metrics
+from bnserve_server.state import receipts
+from bnserve_server.state.receipts import Receipts, WriteId
 from bnserve_server.store.committer import Committer
 from bnserve_server.store.receipt_table import ROUND, Receipt, size_of
 from bnserve_server.store.transaction import Arrival, Transaction
@@ -39,7 +40,7 @@ _DEFAULT_TIMEOUT = 60.0
 _FIRST_POLL, _SLOWEST_POLL = 0.001, 0.05
 
 
-class Rendezvous:
+class Rounds:
     def __init__(
         self, store: Committer, receipts: Receipts, config: Config, metrics: Metrics
     ) -> None:
@@ -47,11 +48,11 @@ class Rendezvous:
         self._receipts = receipts
         self._config = config
         self._metrics = metrics
-        self._rounds = weakref.WeakValueDictionary[bytes, asyncio.Future[Any]]()
+        self._waiting = weakref.WeakValueDictionary[bytes, asyncio.Future[Any]]()
 
     def meet(
         self,
-        call: Exchange,
+        call: CallContext,
         session: Record,
         sync: pb.Sync,
         shard: Shard,
@@ -67,7 +68,7 @@ class Rendezvous:
         self._check(sync, shard.count)
         self._receipts.require_room()
         key = ROUND + f"{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
-        finished = self._rounds.setdefault(key, asyncio.get_running_loop().create_future())
+        finished = self._waiting.setdefault(key, asyncio.get_running_loop().create_future())
         terms = f"size {sync.size}, {purpose}"
         deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
         arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
@@ -77,7 +78,7 @@ class Rendezvous:
         return functools.partial(self._wait, call, rank, arrived)
 
     def add_up(
-        self, call: Exchange, session: Record, sync: pb.Sync, shard: GradientSums
+        self, call: CallContext, session: Record, sync: pb.Sync, shard: GradientSums
     ) -> Callable[[], Awaitable[GradientSums]]:
         channels = session.settings.channels
         return self.meet(
@@ -91,12 +92,12 @@ class Rendezvous:
         )
 
     async def _wait(
-        self, call: Exchange, rank: "_Rank[Any, T]", arrived: asyncio.Future[T | None]
+        self, call: CallContext, rank: "_Rank[Any, T]", arrived: asyncio.Future[T | None]
     ) -> T:
         result = await call.committed(arrived)
         if result is not None:
             return result
-        began, crowded = time.monotonic(), len(self._rounds) > self._config.max_sync_groups
+        began, crowded = time.monotonic(), len(self._waiting) > self._config.max_sync_groups
         with call.parked():
             result = None if crowded else await self._watch(rank)
             if result is None:

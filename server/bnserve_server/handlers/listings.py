@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange
-from bnserve_server.operations.models import place_of
+from bnserve_server.context import CallContext
+from bnserve_server.handlers.models import place_of
+from bnserve_server.services import Services
 from bnserve_server.store import rows
 from bnserve_server.store.database import Row
 
@@ -15,21 +15,29 @@ _PAGE_SIZE = 1000
 
 
 async def list_sessions(
-    core: Core, call: Exchange, request: pb.ListSessionsRequest, response: pb.ListSessionsResponse
+    services: Services,
+    call: CallContext,
+    request: pb.ListSessionsRequest,
+    response: pb.ListSessionsResponse,
 ) -> None:
-    place = place_of(core, request.model) if request.HasField("model") else None
+    place = place_of(services, request.model) if request.HasField("model") else None
     after, size = _page(request)
-    found = await core.store.read(lambda transaction: transaction.summaries(place, after, size + 1))
+    found = await services.store.read(
+        lambda transaction: transaction.summaries(place, after, size + 1)
+    )
     response.sessions.extend(rows.decode_summary(*row) for row in found[:size])
     response.next_page_token = _token(found, size)
 
 
 async def list_models(
-    core: Core, call: Exchange, request: pb.ListModelsRequest, response: pb.ListModelsResponse
+    services: Services,
+    call: CallContext,
+    request: pb.ListModelsRequest,
+    response: pb.ListModelsResponse,
 ) -> None:
-    only = request.model and limits.name(core.config, "model", request.model)
+    only = request.model and limits.name(services.config, "model", request.model)
     after, size = _page(request)
-    found = await core.store.read(lambda transaction: transaction.models(only, after, size + 1))
+    found = await services.store.read(lambda transaction: transaction.models(only, after, size + 1))
     for model, snapshot, layers in found[:size]:
         response.models.add(ref=pb.ModelRef(model=model, snapshot=snapshot), layers=layers)
     response.next_page_token = _token(found, size)

@@ -10,15 +10,15 @@ from bnserve_kernels.errors import Error, ResourceExhausted, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.errors import SHARED_MEMORY_FULL
 from bnserve_protos.wire.shared_memory import Segment
-from bnserve_server.core import Core
+from bnserve_server.services import Services
 
 _LARGEST = 16 << 30
 """Of address space, which thousands of streams must be able to map."""
 
 
 class SharedMemory:
-    def __init__(self, core: Core, end: Callable[[Error], None]) -> None:
-        self._core = core
+    def __init__(self, services: Services, end: Callable[[Error], None]) -> None:
+        self._services = services
         self._end = end
         self._segment: Segment | None = None
         self._top = 0
@@ -27,7 +27,7 @@ class SharedMemory:
     def open(self) -> list[int]:
         """Make the memory and return its descriptor, or nothing if it cannot be had."""
         with contextlib.suppress(OSError):
-            self._segment = Segment(min(self._core.budget.total, _LARGEST))
+            self._segment = Segment(min(self._services.budget.total, _LARGEST))
         return [self._segment.fd] if self._segment else []
 
     def view(self, name: str, place: pb.Attachment) -> Array:
@@ -39,7 +39,7 @@ class SharedMemory:
         if end > self._top or self._is_evicted:
             self._count(max(self._top, end))
         elif self._top:
-            self._core.budget.touch(self)
+            self._services.budget.touch(self)
         return np.frombuffer(segment.memory, np.uint8, nbytes, start)
 
     def shrink(self, top: int) -> None:
@@ -48,7 +48,7 @@ class SharedMemory:
             self._count(min(self._top, max(top, self._segment.resident_bytes())))
 
     def close(self) -> None:
-        self._core.budget.drop(self)
+        self._services.budget.drop(self)
         if self._segment:
             self._segment.close()
             self._segment = None
@@ -56,14 +56,14 @@ class SharedMemory:
     def _count(self, top: int) -> None:
         self._top = top
         if top:
-            self._core.budget.hold(self, top, self._evict)
+            self._services.budget.hold(self, top, self._evict)
         else:
-            self._core.budget.drop(self)
+            self._services.budget.drop(self)
         if self._is_evicted:
             raise _full()
 
     def _evict(self) -> None:
-        self._core.metrics.evictions["shared_memory",] += 1
+        self._services.metrics.evictions["shared_memory",] += 1
         self._is_evicted = True
         self._end(_full())
 

@@ -14,10 +14,11 @@ from bnserve_kernels.errors import Conflict, FailedPrecondition, ResourceExhaust
 from bnserve_kernels.running import Fields
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
-from bnserve_server import limits, receipts
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.sessions import Name
+from bnserve_server import limits
+from bnserve_server.context import CallContext, Later
+from bnserve_server.services import Services
+from bnserve_server.state import receipts
+from bnserve_server.state.sessions import Name
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import Transaction
 
@@ -37,8 +38,8 @@ _BULKY_BYTES = 1024
 
 
 def once(
-    core: Core,
-    call: Exchange,
+    services: Services,
+    call: CallContext,
     request: Write,
     response: Message,
     name: Name,
@@ -49,7 +50,9 @@ def once(
 
     `name` has an empty layer for a model-wide write, and `also` lists other models that it reads.
     """
-    write = core.receipts.identify(call, name, request.request_id, lambda: digest_of(call, request))
+    write = services.receipts.identify(
+        call, name, request.request_id, lambda: digest_of(call, request)
+    )
 
     def run(transaction: Transaction) -> bytes:
         if receipt := write.recall(transaction):
@@ -58,7 +61,7 @@ def once(
         write.record(transaction, *((b"", answer) if len(answer) > _BULKY_BYTES else (answer,)))
         return answer
 
-    committed = core.receipts.submit(write, run, (name[0], *also))
+    committed = services.receipts.submit(write, run, (name[0], *also))
 
     async def finish() -> None:
         response.MergeFromString(await call.committed(committed))
@@ -66,7 +69,7 @@ def once(
     return finish
 
 
-def digest_of(call: Exchange, request: Write) -> bytes:
+def digest_of(call: CallContext, request: Write) -> bytes:
     asked = copy.deepcopy(request)
     if hasattr(asked, "session"):
         asked.session.ClearField("min_version")  # It rises between a write and its replay.
@@ -105,15 +108,18 @@ def changed(
     return new
 
 
-def new_session(core: Core, transaction: Transaction, name: Name, choices: Choices) -> Record:
+def new_session(
+    services: Services, transaction: Transaction, name: Name, choices: Choices
+) -> Record:
     settings = conventions.create(choices)
-    limits.channels(core.config, settings.channels)
+    limits.channels(services.config, settings.channels)
     # A recovery sends the whole state, on top of what the write itself takes.
     channels = math.prod(settings.channels)
-    if (needed := BYTES_A_CHANNEL * channels + rows.size_of_row(32 * channels)) > core.room:
+    if (needed := BYTES_A_CHANNEL * channels + rows.size_of_row(32 * channels)) > services.room:
         raise ResourceExhausted(
             f"a session of {channels} channels needs {needed} bytes to be recovered, and the "
-            f"server's memory budget of {core.budget.total} (--memory-budget) allows {core.room}",
+            f"server's memory budget of {services.budget.total} (--memory-budget) allows "
+            f"{services.room}",
             "MEMORY_BUDGET",
         )
     state = running.initial(settings.channels)

@@ -11,9 +11,9 @@ from bnserve_kernels import cuda, device, machine, set_threads
 from bnserve_kernels.device import DeviceName
 from bnserve_kernels.errors import ResourceExhausted
 from bnserve_server.config import Config
-from bnserve_server.kept import Kept
-from bnserve_server.logs import log
-from bnserve_server.metrics import KERNEL, QUEUE, Metrics
+from bnserve_server.kept_inputs import KeptInputs
+from bnserve_server.observability.logs import log
+from bnserve_server.observability.metrics import KERNEL, QUEUE, Metrics
 
 T = TypeVar("T")
 
@@ -21,8 +21,8 @@ _INLINE_BYTES = 4 << 20
 """Up to here a kernel takes about as long as the trip to another thread and back."""
 
 
-class Compute:
-    def __init__(self, kept: Kept, config: Config, metrics: Metrics) -> None:
+class KernelExecutor:
+    def __init__(self, kept: KeptInputs, config: Config, metrics: Metrics) -> None:
         self.device: DeviceName = "cuda" if config.device == "cuda" else "cpu"
         self._config = config
         self._kept = kept

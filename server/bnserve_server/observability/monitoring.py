@@ -12,8 +12,8 @@ from socketserver import ThreadingTCPServer
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from bnserve_kernels.errors import FailedPrecondition
-from bnserve_server.logs import log
-from bnserve_server.metrics import Metrics
+from bnserve_server.observability.logs import log
+from bnserve_server.observability.metrics import Metrics
 
 
 @contextlib.contextmanager

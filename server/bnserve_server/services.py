@@ -7,38 +7,38 @@ from collections.abc import Awaitable, Callable
 from bnserve_kernels import machine
 from bnserve_kernels.errors import Error
 from bnserve_server.budget import Budget, default_total
-from bnserve_server.compute import Compute
 from bnserve_server.config import Config
-from bnserve_server.drift import Drift
-from bnserve_server.kept import Kept
-from bnserve_server.metrics import Metrics
-from bnserve_server.receipts import Receipts
-from bnserve_server.rendezvous import Rendezvous
-from bnserve_server.sessions import Sessions
+from bnserve_server.executor import KernelExecutor
+from bnserve_server.kept_inputs import KeptInputs
+from bnserve_server.observability.drift import Drift
+from bnserve_server.observability.metrics import Metrics
+from bnserve_server.state.receipts import Receipts
+from bnserve_server.state.rounds import Rounds
+from bnserve_server.state.sessions import Sessions
+from bnserve_server.state.updates import Updates
 from bnserve_server.store.cache import Cache
 from bnserve_server.store.committer import Committer
 from bnserve_server.store.database import Database
 from bnserve_server.store.transaction import Transaction
-from bnserve_server.updates import Updates
 
 _TIDY_SECONDS = 1.0
 
 
-class Core:
+class Services:
     def __init__(self, config: Config, database: Database, reader: Database | None = None) -> None:
         self.config = config
         self.metrics = metrics = Metrics(config)
         self.budget = budget = Budget(config.memory_budget or default_total(machine.memory_limit()))
         self.room = budget.total * 7 // 8
         """How many bytes of state one call can always get, once others have finished."""
-        self.kept = Kept(budget, metrics, config.retention_seconds)
-        self.compute = Compute(self.kept, config, metrics)
+        self.kept = KeptInputs(budget, metrics, config.retention_seconds)
+        self.executor = KernelExecutor(self.kept, config, metrics)
         cache = Cache(budget, metrics)
         self.store = Committer(database, cache, config, metrics, reader)
         self.sessions = Sessions(self.store, cache, config)
         self.receipts = Receipts(self.store, config)
-        self.rendezvous = Rendezvous(self.store, self.receipts, config, metrics)
-        self.updates = Updates(self.receipts, self.rendezvous, metrics)
+        self.rounds = Rounds(self.store, self.receipts, config, metrics)
+        self.updates = Updates(self.receipts, self.rounds, metrics)
         self.drift = Drift(metrics)
 
         metrics.budget[()] = budget.total
@@ -51,7 +51,7 @@ class Core:
         totals = await self.store.read(Transaction.totals)
         self.metrics.sessions[()], self.metrics.snapshots[()], self.metrics.stored[()] = totals
 
-    async def keep_tidy(self) -> None:
+    async def housekeep(self) -> None:
         """Do the housekeeping until cancelled. It also shows whether an idle store is up."""
         await asyncio.gather(*map(_repeat, (self._trim, self.count_store, self._sweep)))
 
@@ -64,7 +64,7 @@ class Core:
 
     async def close(self) -> None:
         await self.store.close()
-        self.compute.close()
+        self.executor.close()
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:

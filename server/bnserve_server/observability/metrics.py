@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from bnserve_protos.wire.values import SKIP_CODES, Record
 from bnserve_server.config import Config
-from bnserve_server.series import Counter, Gauge, Histogram, Labels
+from bnserve_server.observability.series import Counter, Gauge, Histogram, Labels
 
 RECEIVE, QUEUE, KERNEL, COMMIT, SEND = PHASES = (
     ("receive",),

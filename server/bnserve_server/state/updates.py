@@ -16,11 +16,11 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE, NO_ATTACHMENTS
 from bnserve_protos.wire.values import Record
-from bnserve_server import receipts, sessions
-from bnserve_server.exchange import Exchange
-from bnserve_server.metrics import Metrics
-from bnserve_server.receipts import Receipts, Series
-from bnserve_server.rendezvous import Rendezvous
+from bnserve_server.context import CallContext
+from bnserve_server.observability.metrics import Metrics
+from bnserve_server.state import receipts, sessions
+from bnserve_server.state.receipts import Receipts, Series
+from bnserve_server.state.rounds import Rounds
 from bnserve_server.store.transaction import LIVE, Transaction
 
 Request = pb.ForwardRequest | pb.ObserveRequest | pb.MergeRequest
@@ -43,14 +43,14 @@ Pending = Callable[[], Awaitable[Outcome]]
 class Updates:
     """`alone` and `together` queue their write at once, and return a way to wait for it."""
 
-    def __init__(self, receipts: Receipts, rendezvous: Rendezvous, metrics: Metrics) -> None:
+    def __init__(self, receipts: Receipts, rounds: Rounds, metrics: Metrics) -> None:
         self._receipts = receipts
-        self._rendezvous = rendezvous
+        self._rounds = rounds
         self._metrics = metrics
 
     def alone(
         self,
-        call: Exchange,
+        call: CallContext,
         request: pb.ForwardRequest | pb.ObserveRequest,
         session: Record,
         batch: Moments,
@@ -93,7 +93,7 @@ class Updates:
 
     def together(
         self,
-        call: Exchange,
+        call: CallContext,
         request: Request,
         session: Record,
         shard: Moments,
@@ -125,7 +125,7 @@ class Updates:
             return _recalled(stored, current, shard)
 
         purpose = "updating" if updates else "not updating"
-        met = self._rendezvous.meet(call, session, sync, shard, purpose, conclude, recall)
+        met = self._rounds.meet(call, session, sync, shard, purpose, conclude, recall)
 
         async def wait() -> Outcome:
             return _accepted(await met())

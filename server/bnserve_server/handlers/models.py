@@ -14,9 +14,9 @@ from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import INLINE
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
-from bnserve_server.core import Core
-from bnserve_server.exchange import Exchange, Later
-from bnserve_server.operations import writing
+from bnserve_server.context import CallContext, Later
+from bnserve_server.handlers import writing
+from bnserve_server.services import Services
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
 
@@ -28,25 +28,28 @@ Stored = Mapping[str, Record | None]
 Written = TypeVar("Written", pb.SetModelResponse, pb.CopyModelResponse)
 
 
-def place_of(core: Core, ref: pb.ModelRef) -> Place:
-    snapshot = ref.snapshot and limits.name(core.config, "snapshot", ref.snapshot)
-    return limits.name(core.config, "model", ref.model), snapshot
+def place_of(services: Services, ref: pb.ModelRef) -> Place:
+    snapshot = ref.snapshot and limits.name(services.config, "snapshot", ref.snapshot)
+    return limits.name(services.config, "model", ref.model), snapshot
 
 
 async def get_model(
-    core: Core, call: Exchange, request: pb.GetModelRequest, response: pb.GetModelResponse
+    services: Services,
+    call: CallContext,
+    request: pb.GetModelRequest,
+    response: pb.GetModelResponse,
 ) -> None:
-    place = place_of(core, request.model)
+    place = place_of(services, request.model)
     if after := request.page_token:
-        limits.name(core.config, "page_token", after)
+        limits.name(services.config, "page_token", after)
 
     def read(transaction: Transaction) -> tuple[Stored, str]:
         if not request.partial:
             return _sound(transaction, place), ""
-        last = transaction.page_end(*place, after, core.room)
+        last = transaction.page_end(*place, after, services.room)
         return _existing(transaction, place, after, last), last
 
-    layers, response.next_page_token = await core.store.read(read)
+    layers, response.next_page_token = await services.store.read(read)
     nbytes = sum([rows.size_of(session) async for session in call.paced(layers.values())])
     await call.admit(nbytes)
     await call.admit_reply(nbytes)
@@ -58,14 +61,17 @@ async def get_model(
 
 
 async def set_model(
-    core: Core, call: Exchange, request: pb.SetModelRequest, response: pb.SetModelResponse
+    services: Services,
+    call: CallContext,
+    request: pb.SetModelRequest,
+    response: pb.SetModelResponse,
 ) -> Later:
-    model, _ = place = place_of(core, request.model)
+    model, _ = place = place_of(services, request.model)
     names, choices, channels = [], [], 0
     async for layer in call.paced(request.layers):
-        names.append(limits.name(core.config, "layer", layer.name))
+        names.append(limits.name(services.config, "layer", layer.name))
         choices.append(values.take_choices(layer.settings))
-        limits.channels(core.config, shape := choices[-1].get("channels", ()))
+        limits.channels(services.config, shape := choices[-1].get("channels", ()))
         channels += abs(math.prod(shape))
     if not names or len(set(names)) < len(names):
         raise invalid("layers", "at least one, with distinct names", names)
@@ -78,19 +84,24 @@ async def set_model(
         for layer, chosen, given in zip(request.layers, choices, fields, strict=True):
             old = None if request.replace else before.get(layer.name)
             try:
-                written[layer.name] = _assigned(core, transaction, model, layer, old, chosen, given)
+                written[layer.name] = _assigned(
+                    services, transaction, model, layer, old, chosen, given
+                )
             except InvalidArgument as error:
                 raise InvalidArgument(f"{error}, in the layer {layer.name!r}") from None
         _replace(transaction, place, before, written if request.replace else before | written)
         return _listing(pb.SetModelResponse(), written)
 
-    return writing.once(core, call, request, response, (model, ""), assign)
+    return writing.once(services, call, request, response, (model, ""), assign)
 
 
 async def copy_model(
-    core: Core, call: Exchange, request: pb.CopyModelRequest, response: pb.CopyModelResponse
+    services: Services,
+    call: CallContext,
+    request: pb.CopyModelRequest,
+    response: pb.CopyModelResponse,
 ) -> Later:
-    source, target = place_of(core, request.source), place_of(core, request.target)
+    source, target = place_of(services, request.source), place_of(services, request.target)
 
     def copy(transaction: Transaction) -> pb.CopyModelResponse:
         originals, before = _sound(transaction, source), transaction.layers(*target)
@@ -108,24 +119,27 @@ async def copy_model(
         _replace(transaction, target, before, after)
         return _listing(pb.CopyModelResponse(), after)
 
-    return writing.once(core, call, request, response, (target[0], ""), copy, also=source[:1])
+    return writing.once(services, call, request, response, (target[0], ""), copy, also=source[:1])
 
 
 async def delete_model(
-    core: Core, call: Exchange, request: pb.DeleteModelRequest, response: pb.DeleteModelResponse
+    services: Services,
+    call: CallContext,
+    request: pb.DeleteModelRequest,
+    response: pb.DeleteModelResponse,
 ) -> Later:
-    place = place_of(core, request.model)
+    place = place_of(services, request.model)
 
     def delete(transaction: Transaction) -> pb.DeleteModelResponse:
         before = _existing(transaction, place)
         _replace(transaction, place, before, {})
         return pb.DeleteModelResponse(layers=len(before))
 
-    return writing.once(core, call, request, response, (place[0], ""), delete)
+    return writing.once(services, call, request, response, (place[0], ""), delete)
 
 
 def _assigned(
-    core: Core,
+    services: Services,
     transaction: Transaction,
     model: str,
     layer: pb.Layer,
@@ -145,7 +159,7 @@ def _assigned(
         )
     if "channels" not in choices:
         raise invalid("channels", "a shape, as the session is new", None)
-    new = writing.new_session(core, transaction, (model, layer.name), choices)
+    new = writing.new_session(services, transaction, (model, layer.name), choices)
     new.state.version = int(checks.count("version", layer.state.version, ()))
     new.state = running.assign(new.state, new.settings, fields)
     new.frozen, new.epsilon_assumed = layer.frozen, layer.epsilon_assumed

@@ -24,8 +24,8 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
 from bnserve_server.config import Config
-from bnserve_server.exchange import Exchange
-from bnserve_server.logs import log
+from bnserve_server.context import CallContext
+from bnserve_server.observability.logs import log
 from bnserve_server.store import receipt_table
 from bnserve_server.store.committer import Committer
 from bnserve_server.store.receipt_table import Mark, Receipt
@@ -140,7 +140,7 @@ class Receipts:
 
     def identify(
         self,
-        call: Exchange,
+        call: CallContext,
         name: tuple[str, str],
         request_id: str,
         digest: Callable[[], bytes],

@@ -1,0 +1,1 @@
+"""What the server tells its operator: metrics, drift, logs and the HTTP port for probes."""
