@@ -12,7 +12,7 @@ import bnserve_kernels as kernels
 from benchmarks import report
 from benchmarks.contenders import EPSILON, to_torch
 from bnserve_kernels.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, as_array
-from tests import reference
+from testing import reference
 
 
 def cases() -> Iterator[tuple[str, Array]]:

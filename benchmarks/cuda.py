@@ -22,7 +22,7 @@ from benchmarks.cells import KIB, MIB, OPERATIONS, Tensor
 from benchmarks.kernels import ABOVE_CACHE, Result, summary
 from bnserve_kernels.arrays import FLOAT32, FLOATS
 from bnserve_kernels.device import DeviceName
-from tests.reference import ROUNDINGS
+from testing.reference import ROUNDINGS
 
 EPSILON = 1e-5
 OURS, CUDNN = "bnserve", "cuDNN"

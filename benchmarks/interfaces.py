@@ -18,10 +18,10 @@ from benchmarks import report
 from benchmarks.timing import Call, race
 from bnserve.ops import caffe2, nd4j, singa, tensorflow
 from bnserve_protos import v1 as pb
-from tests.faults.certificates import Authority
-from tests.servers import ServerProcess
-from tests.store.cluster import Cluster, find_programs
-from tests.unary import stubs
+from testing.certificates import Authority
+from testing.clients import stubs
+from testing.postgres import Cluster, find_programs
+from testing.servers import ServerProcess
 
 CHANNELS = 24
 SHAPES = [(2, CHANNELS, 5, 5), (21, CHANNELS, 39, 41)]

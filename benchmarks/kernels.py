@@ -20,7 +20,7 @@ from benchmarks import cells, report, timing
 from benchmarks.cells import MIB, OPERATIONS, Tensor
 from benchmarks.contenders import OURS, Contender, Problem, contenders, threaded_copy
 from bnserve_kernels.arrays import FLOATS, Array
-from tests import reference
+from testing import reference
 
 ABOVE_CACHE = 64 * MIB
 

@@ -12,8 +12,8 @@ import numpy as np
 
 import bnserve
 from benchmarks import report
-from tests.faults.proxy import Proxy
-from tests.servers import ServerProcess, free_port
+from testing.faults.proxy import Proxy
+from testing.servers import ServerProcess, free_port
 
 SMALL, LARGE = np.ones((16, 64), np.float32), np.ones((64, 64, 4096), np.float32)
 

@@ -17,7 +17,7 @@ import bnserve_kernels as kernels
 from benchmarks import report, timing
 from benchmarks.cells import MIB, Tensor
 from bnserve_kernels.arrays import FLOAT32, Array, Shape
-from tests.servers import ServerProcess
+from testing.servers import ServerProcess
 
 
 def step(x: Array, out: Array, **options: object) -> Callable[[], object]:

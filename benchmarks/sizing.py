@@ -15,8 +15,8 @@ import numpy as np
 
 import bnserve
 from benchmarks import report
-from tests.servers import ServerProcess
-from tests.store.cluster import Cluster, find_programs, query
+from testing.postgres import Cluster, find_programs, query
+from testing.servers import ServerProcess
 
 REPLICAS = 100
 LOAD = 0.6

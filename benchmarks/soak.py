@@ -22,11 +22,11 @@ import numpy as np
 import bnserve
 from benchmarks import report
 from bnserve_protos import v1 as pb
-from tests.conftest import TRANSPORTS
-from tests.faults import barrage, churn, crowds, history, raw, suite
-from tests.faults.raw import MiB
-from tests.servers import ServerProcess, wait_until
-from tests.store.cluster import Cluster, find_programs
+from testing.clients import TRANSPORTS
+from testing.faults import bad_clients, fuzzer, history, raw, suite, workload
+from testing.faults.raw import MiB
+from testing.postgres import Cluster, find_programs
+from testing.servers import ServerProcess, wait_until
 
 Figure = tuple[str, str, bool]
 """What was measured, its value in words, and whether the promise held."""
@@ -76,9 +76,9 @@ def frames(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
 
 
 def malformed(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    with ServerProcess(folder, **barrage.FLAGS) as server:
-        found, codes = barrage.run(server, _scaled(100_000, scale), seed)
-    yield "Messages refused", f"{barrage.refused(codes):,} of {codes.total():,} sent", True
+    with ServerProcess(folder, **fuzzer.FLAGS) as server:
+        found, codes = fuzzer.run(server, _scaled(100_000, scale), seed)
+    yield "Messages refused", f"{fuzzer.refused(codes):,} of {codes.total():,} sent", True
     yield "Crashes, hangs, other codes and changes", _problems(found), not found
 
 
@@ -88,7 +88,7 @@ def memory(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
         clients = _scaled(10 * BUDGET // nbytes, scale)
         with ServerProcess(folder / name, memory_budget=BUDGET) as server:
             idle = server.memory()
-            outcomes = crowds.overload(server, TRANSPORTS[name], clients, nbytes)
+            outcomes = bad_clients.overload(server, TRANSPORTS[name], clients, nbytes)
             growth = server.memory("VmHWM") - idle
         yield (
             f"{clients} clients × {report.size(nbytes)}, {name}",
@@ -100,7 +100,7 @@ def memory(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
     (tokens := folder / "tokens").write_text("a-token")
     with ServerProcess(folder / "flood", memory_budget=BUDGET, token_file=tokens) as server:
         idle = server.memory()
-        codes = crowds.flood(server, 8, _scaled(120, scale), 30 * MiB)
+        codes = bad_clients.flood(server, 8, _scaled(120, scale), 30 * MiB)
         growth = server.memory("VmHWM") - idle
     yield (
         f"{codes.total()} messages of 30 MiB with no token",
@@ -117,10 +117,10 @@ def crowd(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
             stack.enter_context(ServerProcess(folder / name, stall_seconds=600))
             for name in ("quiet", "crowded")
         )
-        stack.enter_context(crowds.idle_streams(crowded, count))
+        stack.enter_context(bad_clients.idle_streams(crowded, count))
         for kind in ("grpc", "tcp"):
-            stack.enter_context(crowds.staller(crowded, kind))
-            stack.enter_context(crowds.never_reader(crowded, kind))
+            stack.enter_context(bad_clients.stalled_sender(crowded, kind))
+            stack.enter_context(bad_clients.stalled_reader(crowded, kind))
         for transport in ("stream", "shared_memory"):
             with contextlib.ExitStack() as clients:
                 sessions = [
@@ -129,13 +129,15 @@ def crowd(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
                     )
                     for server in (quiet, crowded)
                 ]
-                what = f"{transport}, beside {count:,} idle streams, stallers and never-readers"
+                what = (
+                    f"{transport}, beside {count:,} idle streams, and stalled senders and readers"
+                )
                 yield from _compared(what, [[bn] for bn in sessions], most=2)
         assert crowded.metric("bnserve_open_streams") >= count + 4
 
 
 def sessions(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    count, chance = _scaled(100, scale) * 1000, random.Random(seed)
+    count, rng = _scaled(100, scale) * 1000, random.Random(seed)
     with ServerProcess(folder / "few") as few, ServerProcess(folder / "many") as many:
         names = [_populate(few, 1, 10), _populate(many, count // 1000, 1000)]
         starts = [[_seconds(server.restart) for server in (few, many)] for _ in range(3)]
@@ -147,7 +149,7 @@ def sessions(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
         )
         with few.connect() as one, many.connect() as other:
             handles = [
-                [client.session(*name) for name in chance.choices(listed, k=1000)]
+                [client.session(*name) for name in rng.choices(listed, k=1000)]
                 for client, listed in zip((one, other), names, strict=True)
             ]
             yield from _compared(f"among {count:,} sessions and not 10", handles, most=1.25)
@@ -155,11 +157,11 @@ def sessions(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
 
 def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
     """A round a second. The retention is a fifteenth of the run, so the store can level off."""
-    rounds, chance, samples = _scaled(900, scale), random.Random(seed), []
+    rounds, rng, samples = _scaled(900, scale), random.Random(seed), []
     with ServerProcess(folder, memory_budget=BUDGET, retention_seconds=rounds / 15) as server:
         began = time.monotonic()
         for done in range(1, rounds + 1):
-            churn.one_round(server, chance)
+            workload.one_round(server, rng)
             wait_until(lambda: server.metric("bnserve_open_streams") == raw.reserved(server) == 0)
             time.sleep(max(began + done - time.monotonic(), 0))
             samples.append((server.memory(), server.descriptors(), server.store_bytes()))

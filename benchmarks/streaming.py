@@ -10,7 +10,7 @@ import bnserve
 import bnserve_kernels
 from benchmarks import report
 from benchmarks.timing import race
-from tests.servers import ServerProcess
+from testing.servers import ServerProcess
 
 BATCHES = 500
 

@@ -22,9 +22,9 @@ from torch import nn
 
 import bnserve
 from benchmarks import report, timing
-from benchmarks.nets import NETS
 from benchmarks.timing import Call
-from tests.servers import ServerProcess
+from testing.nets import NETS
+from testing.servers import ServerProcess
 
 Row = list[object]
 

@@ -1,20 +1,11 @@
-import functools
 import os
 import shutil
 import uuid
 
 import pytest
 
-import bnserve
-from tests.servers import ServerProcess
-from tests.unary import UnaryClient
-
-TRANSPORTS = {
-    "unary": UnaryClient,
-    "stream": functools.partial(bnserve.connect, direct=False),
-    "direct": functools.partial(bnserve.connect, shared_memory=False),
-    "shared_memory": bnserve.connect,
-}
+from testing.clients import TRANSPORTS
+from testing.servers import ServerProcess
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from bnserve_server.cli import app
 from bnserve_server.cli.serve import parse_size
-from tests.servers import cli, free_port
+from testing.servers import cli, free_port
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import INLINE
 from bnserve_server.cli import app
 from bnserve_server.store import open_database
-from tests.servers import cli
+from testing.servers import cli
 
 X = np.array([[9.0], [11.0]])
 GiB = 1 << 30

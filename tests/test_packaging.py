@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests import servers
+from testing import servers
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 
 from benchmarks.remote import load
-from tests.servers import ServerProcess
+from testing.servers import ServerProcess
 
 OPTIONS = {"stream": {"direct": False}, "direct": {"shared_memory": False}, "shared_memory": {}}
 

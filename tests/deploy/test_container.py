@@ -20,9 +20,9 @@ import yaml
 
 import bnserve
 from bnserve_server.config import Config
+from testing.postgres import as_user
+from testing.servers import free_port, wait_until
 from tests.deploy.programs import DEPLOY, ROOT, output, succeeds
-from tests.servers import free_port, wait_until
-from tests.store.cluster import as_user
 
 DOCKERFILE = re.sub(r"^#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text(), flags=re.MULTILINE)
 FOLDERS = re.compile(r"/opt/bnserve|/usr/src/bnserve|/var/cache/bnserve|/data\b")

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import bnserve
+from testing.servers import free_port, wait_until
 from tests.deploy.programs import DEPLOY, fetch, output, succeeds
-from tests.servers import free_port, wait_until
 
 # Stands in for the Prometheus Operator's definition, so a ServiceMonitor's spec is not validated.
 SERVICE_MONITORS = """

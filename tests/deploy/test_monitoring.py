@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 import bnserve
+from testing.servers import ServerProcess, free_port, wait_until
 from tests.deploy.programs import DEPLOY, ROOT, fetch, output
-from tests.servers import ServerProcess, free_port, wait_until
 
 PROMETHEUS = DEPLOY / "prometheus"
 [GROUP] = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"]

@@ -11,8 +11,8 @@ import safetensors.numpy
 
 import bnserve
 import bnserve_server
-from tests.faults import nonsense
-from tests.servers import cli, wait_until
+from testing.faults import mutations
+from testing.servers import cli, wait_until
 
 ODD_NAME = "../..//[bold]\x1b[2J'; DROP TABLE bnserve_sessions; --"
 
@@ -113,7 +113,7 @@ def test_a_damaged_backup_is_recovered_whole_or_not_at_all(connect_anew, tmp_pat
     contents = old.backup(file := tmp_path / "backup")
     whole, expected = file.read_bytes(), everything(old)
     index = whole.index(b"PK\x01\x02")
-    damaged = [nonsense.garble(whole, chance) for _ in range(300)]
+    damaged = [mutations.mutate_bytes(whole, chance) for _ in range(300)]
     damaged += [whole[:at] + b"\xff" + whole[at + 1 :] for at in range(index, len(whole))]
     damaged += [
         whole[:at] + bytes([way]) + whole[at + 1 :] for at in [index + 10] for way in (8, 12, 14)

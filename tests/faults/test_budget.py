@@ -12,10 +12,10 @@ import bnserve
 from bnserve_kernels import machine
 from bnserve_protos import v1 as pb
 from bnserve_server.budget import default_total
-from tests.conftest import TRANSPORTS
-from tests.faults import crowds, raw
-from tests.faults.raw import MiB
-from tests.servers import ServerProcess, wait_until
+from testing.clients import TRANSPORTS
+from testing.faults import bad_clients, raw
+from testing.faults.raw import MiB
+from testing.servers import ServerProcess, wait_until
 
 BUDGET = 64 * MiB
 STALLED = grpc.StatusCode.DEADLINE_EXCEEDED
@@ -57,7 +57,7 @@ def test_ten_times_the_budget_waits_or_is_refused(start_server, transport):
     server = start_server(memory_budget=BUDGET)
     idle = server.memory()
 
-    outcomes = crowds.overload(server, TRANSPORTS[transport], clients=40, nbytes=BUDGET // 4)
+    outcomes = bad_clients.overload(server, TRANSPORTS[transport], clients=40, nbytes=BUDGET // 4)
 
     assert outcomes["right"] >= 8
     assert outcomes["right"] + outcomes["refused"] == 40
@@ -76,7 +76,7 @@ def test_a_unary_reply_that_would_not_fit_is_refused(small, model):
 
 
 def test_backward_sends_an_evicted_input_again_unasked(small):
-    x = crowds.ramp(10 * MiB)
+    x = bad_clients.ramp(10 * MiB)
     with small.connect(shared_memory=False) as client:
         resends = small.metric("bnserve_resends_total")
         results = [client.forward(x * scale, epsilon=0) for scale in range(1, 9)]
@@ -96,7 +96,7 @@ def test_backward_sends_an_evicted_input_again_unasked(small):
 
 
 def test_shared_memory_that_the_budget_needs_back_gives_way_to_the_socket(small):
-    x, before = crowds.ramp(40 * MiB), evictions(small, "shared_memory")
+    x, before = bad_clients.ramp(40 * MiB), evictions(small, "shared_memory")
     with small.connect() as one, small.connect() as other:
         for client in (one, other, one, other):
             assert client.moments(x).mean.tolist() == [10, 10]
@@ -125,11 +125,11 @@ def test_a_staller_and_a_never_reader_hold_up_nobody_else(small, model):
         bn = client.session(model, channels=2)
         for kind in ("grpc", "tcp"):
             update = {"session": {"model": model}, "training": True}
-            stack.enter_context(crowds.staller(small, kind, 4 * MiB, **update))
-            stack.enter_context(crowds.never_reader(small, kind, calls=80))
+            stack.enter_context(bad_clients.stalled_sender(small, kind, 4 * MiB, **update))
+            stack.enter_context(bad_clients.stalled_reader(small, kind, calls=80))
         wait_until(lambda: raw.reserved(small) >= 24 * MiB)
 
-        assert bn.forward(crowds.ramp(4 * MiB), training=True).version == 1
+        assert bn.forward(bad_clients.ramp(4 * MiB), training=True).version == 1
         assert raw.reserved(small) < 48 * MiB
     wait_until(lambda: is_at_rest(small))
 
@@ -138,10 +138,10 @@ def test_a_staller_and_a_never_reader_hold_up_nobody_else(small, model):
 def test_a_staller_and_a_never_reader_are_cancelled_and_an_idle_stream_is_not(impatient, kind):
     with (
         raw.stream(impatient, kind) as idle,
-        crowds.staller(impatient, kind) as staller,
-        crowds.never_reader(impatient, kind) as deaf,
+        bad_clients.stalled_sender(impatient, kind) as sender,
+        bad_clients.stalled_reader(impatient, kind) as deaf,
     ):
-        assert staller.ending() == (
+        assert sender.ending() == (
             STALLED,
             "the client stopped in the middle of a tensor for 0.5 s",
         )
@@ -152,14 +152,14 @@ def test_a_staller_and_a_never_reader_are_cancelled_and_an_idle_stream_is_not(im
 
 
 def test_empty_frames_are_no_progress(impatient):
-    with crowds.staller(impatient) as staller:
-        wait_until(lambda: staller.send() or staller.rpc.done())
-        assert staller.rpc.code() == STALLED
+    with bad_clients.stalled_sender(impatient) as sender:
+        wait_until(lambda: sender.send() or sender.rpc.done())
+        assert sender.rpc.code() == STALLED
 
 
 def test_a_unary_call_that_never_sends_its_request_is_cancelled(impatient):
     with (
-        raw.stream(impatient, path=crowds.FORWARD) as silent,
+        raw.stream(impatient, path=bad_clients.FORWARD) as silent,
         TRANSPORTS["unary"](impatient.address) as client,
     ):
         assert client.moments([[1.0]]).count == 1
@@ -167,15 +167,18 @@ def test_a_unary_call_that_never_sends_its_request_is_cancelled(impatient):
 
 
 def test_a_unary_call_whose_reply_is_never_read_is_cancelled(impatient):
-    with raw.stream(impatient, path=crowds.FORWARD, timeout=20) as deaf:
-        deaf.send_bytes(pb.ForwardRequest(x=raw.inline(crowds.ramp(MiB))).SerializeToString())
+    with raw.stream(impatient, path=bad_clients.FORWARD, timeout=20) as deaf:
+        deaf.send_bytes(pb.ForwardRequest(x=raw.inline(bad_clients.ramp(MiB))).SerializeToString())
         wait_until(lambda: "to read its response" in impatient.log.read_text())
         wait_until(lambda: is_at_rest(impatient))
     assert [event for event in impatient.events() if event["level"] == "error"] == []
 
 
 def test_a_call_gives_up_waiting_for_memory(impatient):
-    with crowds.staller(impatient, nbytes=40 * MiB) as trickler, raw.stream(impatient) as late:
+    with (
+        bad_clients.stalled_sender(impatient, nbytes=40 * MiB) as trickler,
+        raw.stream(impatient) as late,
+    ):
         wait_until(lambda: raw.reserved(impatient) >= 40 * MiB)
         with ThreadPoolExecutor(1) as thread:
             reply = thread.submit(late.ask, raw.chunked_forward((5 * MiB, 2)))

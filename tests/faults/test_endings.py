@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests.servers import wait_until
+from testing.servers import wait_until
 
 X = np.array([[9.0], [11.0]])
 

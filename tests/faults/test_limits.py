@@ -13,10 +13,10 @@ import bnserve
 import bnserve_server
 from bnserve_server.cli.serve import parse_size
 from bnserve_server.config import Config
-from tests.conftest import TRANSPORTS
-from tests.faults import crowds, raw
-from tests.faults.raw import MiB
-from tests.servers import ServerProcess, wait_until
+from testing.clients import TRANSPORTS
+from testing.faults import bad_clients, raw
+from testing.faults.raw import MiB
+from testing.servers import ServerProcess, wait_until
 
 X = np.array([[9.0], [11.0]])
 LIMITS = {
@@ -84,20 +84,20 @@ def test_names_cannot_be_allowed_to_outgrow_an_index(tmp_path):
 def test_a_tensor_may_reach_its_limit_and_not_pass_it(server, transport):
     with TRANSPORTS[transport](server.address) as client:
         with over("max_tensor_bytes"):
-            client.moments(crowds.ramp(16 * MiB + 8))
-        assert client.moments(crowds.ramp(16 * MiB)).mean.tolist() == [10, 10]
+            client.moments(bad_clients.ramp(16 * MiB + 8))
+        assert client.moments(bad_clients.ramp(16 * MiB)).mean.tolist() == [10, 10]
 
 
 def test_a_large_message_is_pointed_to_the_stream(server):
     with TRANSPORTS["unary"](server.address) as client:
         with over("max_message_bytes") as refusal:
-            client.moments(crowds.ramp(4 * MiB))
+            client.moments(bad_clients.ramp(4 * MiB))
         assert "Stream" in str(refusal.value)
         with over("max_message_bytes"):
             client.forward(np.ones((2 * MiB, 1), np.uint8))  # Its y is four times as large.
         with pytest.raises(bnserve.ResourceExhausted):
-            client.moments(crowds.ramp(9 * MiB))
-        assert client.moments(crowds.ramp(4 * MiB - 64)).mean.tolist() == [10, 10]
+            client.moments(bad_clients.ramp(9 * MiB))
+        assert client.moments(bad_clients.ramp(4 * MiB - 64)).mean.tolist() == [10, 10]
 
 
 @pytest.mark.parametrize("kind", raw.CHANNELS)
@@ -197,7 +197,7 @@ def test_waiting_rounds_are_limited_and_can_still_finish(server, client):
 
 def test_open_streams_are_limited_and_closing_makes_room(server):
     wait_until(lambda: server.metric("bnserve_open_streams") == 0)
-    with crowds.idle_streams(server, 12):
+    with bad_clients.idle_streams(server, 12):
         for transport in TRANSPORTS.values():
             with transport(server.address) as client, over("max_streams"):
                 client.moments(X)

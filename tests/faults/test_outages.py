@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests.faults.proxy import Proxy
-from tests.faults.raw import MiB
-from tests.servers import ServerProcess, wait_until
+from testing.faults.proxy import Proxy
+from testing.faults.raw import MiB
+from testing.servers import ServerProcess, wait_until
 
 X = np.array([[9.0], [11.0]])
 

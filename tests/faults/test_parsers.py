@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from bnserve import InvalidArgument, checkpoints
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames, shared_memory, tensors
-from tests.faults import nonsense, raw
+from testing.faults import mutations, raw
 
 NAMES = [("running_mean", "running_var"), ("moving_mean", "moving_variance"), ("mean", "var")]
 
@@ -33,7 +33,7 @@ def test_frames_are_read_as_protobuf_reads_them(chance):
         ]
         data = b"".join(part.SerializeToString() for part in chance.choices(parts, k=2))
         data = chance.choice([b"", b"", b"\x0a\x00", b"\x0a\x81\x80\x80\x80\x00a"]) + data
-        data = chance.choice([data, nonsense.garble(data, chance), data + b"\x0a\x00"])
+        data = chance.choice([data, mutations.mutate_bytes(data, chance), data + b"\x0a\x00"])
         try:
             expected = pb.StreamRequest.FromString(data)
         except DecodeError:
@@ -62,7 +62,7 @@ def test_a_tensor_is_exactly_its_bytes_or_is_refused(chance):
         holder = pb.MomentsRequest(x=raw.inline(np.arange(24, dtype="u2").reshape(2, 3, 4)))
         holder.x.order[:] = chance.sample(range(3), 3)
         for _ in range(chance.randrange(3)):
-            nonsense.spoil(holder.x, chance)
+            mutations.mutate(holder.x, chance)
         message = holder.x
         with contextlib.suppress(InvalidArgument):
             array = tensors.NO_ATTACHMENTS.take("x", message)
@@ -114,7 +114,7 @@ def test_a_garbled_checkpoint_is_loaded_or_refused(chance, client, model, tmp_pa
     client.model(model).save(file := tmp_path / "saved.safetensors")
     whole, refused = file.read_bytes(), 0
     for _ in range(1500):
-        file.write_bytes(nonsense.garble(whole, chance))
+        file.write_bytes(mutations.mutate_bytes(whole, chance))
         try:
             checkpoints.read(file, {})
         except InvalidArgument as error:

@@ -12,9 +12,9 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.faults import churn, crowds, raw
-from tests.faults.raw import MiB
-from tests.servers import ServerProcess, wait_until
+from testing.faults import bad_clients, raw, workload
+from testing.faults.raw import MiB
+from testing.servers import ServerProcess, wait_until
 
 BOTH_TRANSPORTS = pytest.mark.parametrize("shared", [False, True], ids=["socket", "shared memory"])
 
@@ -87,10 +87,10 @@ def footprint(server):
 
 
 def test_sigterm_lets_calls_finish_and_takes_no_new_ones(start_server):
-    server, x = start_server(), crowds.ramp(8 * MiB).tobytes()
+    server, x = start_server(), bad_clients.ramp(8 * MiB).tobytes()
     with server.connect() as client, raw.channel(server) as channel:
         bn = client.session("m", channels=2)
-        with crowds.staller(server, session={"model": "m"}, training=True) as in_flight:
+        with bad_clients.stalled_sender(server, session={"model": "m"}, training=True) as in_flight:
             wait_until(lambda: raw.reserved(server) >= 8 * MiB)
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: server.events("draining"))
@@ -134,14 +134,14 @@ def test_cancelled_calls_leave_nothing_behind(own_server):
     wait_until(lambda: own_server.metric("bnserve_open_streams") == 0)
     before = footprint(own_server)
     for _ in range(8):
-        churn.one_round(own_server, chance)
+        workload.one_round(own_server, chance)
     before["kept"] += 8 * 5  # Those of unary calls stay until they expire.
     wait_until(lambda: all(now <= before[name] for name, now in footprint(own_server).items()))
     assert [event for event in own_server.events() if event["level"] == "error"] == []
 
 
 def test_a_server_killed_mid_call_costs_its_clients_nothing(own_server, model):
-    x, before = crowds.ramp(16 * MiB), own_descriptors()
+    x, before = bad_clients.ramp(16 * MiB), own_descriptors()
 
     def train(shared):
         with own_server.connect(shared_memory=shared) as client:

@@ -10,8 +10,8 @@ import bnserve
 from bnserve.drivers import threads
 from bnserve.transport.call import Call
 from bnserve_protos import v1 as pb
-from tests.faults import raw
-from tests.servers import wait_until
+from testing.faults import raw
+from testing.servers import wait_until
 
 X = np.array([[9.0], [11.0]])
 WEEK = 7 * 86400

@@ -9,10 +9,10 @@ import pytest
 
 import bnserve
 from bnserve_protos import v1 as pb
-from tests.faults import crowds, raw
-from tests.faults.proxy import Proxy
-from tests.faults.raw import MiB
-from tests.servers import wait_until
+from testing.faults import bad_clients, raw
+from testing.faults.proxy import Proxy
+from testing.faults.raw import MiB
+from testing.servers import wait_until
 
 X = np.array([[9.0], [11.0]])
 
@@ -87,7 +87,7 @@ def test_a_request_id_cannot_be_used_for_another_write(any_client, model):
 def test_out_may_be_x_when_the_connection_is_cut(proxy, far_client, model, training, keep):
     bn = far_client.session(model, channels=2, epsilon=0)
     bn.set(mean=[10, 10], variance=[1, 1], bias=[3, 3])
-    x = crowds.ramp(24 * MiB)
+    x = bad_clients.ramp(24 * MiB)
     expected = x - 7
     # Inference has answered the first rows by then.
     proxy.cut_after(20 * MiB)
@@ -100,7 +100,7 @@ def test_out_may_be_x_when_the_connection_is_cut(proxy, far_client, model, train
 
 
 def test_backward_sends_x_again_on_a_new_connection(proxy, far_client):
-    x = crowds.ramp(MiB)
+    x = bad_clients.ramp(MiB)
     dy = np.random.default_rng(0).random(x.shape, np.float32)
     result = far_client.forward(x)
     expected = far_client.backward(result, dy).dx
@@ -112,7 +112,7 @@ def test_backward_sends_x_again_on_a_new_connection(proxy, far_client):
 @pytest.mark.parametrize("ending", ["cancel", "half-close", "new call"])
 def test_half_a_tensor_changes_nothing(server, client, model, ending):
     bn = client.session(model, channels=2)
-    with crowds.staller(server, session={"model": model}, training=True) as stream:
+    with bad_clients.stalled_sender(server, session={"model": model}, training=True) as stream:
         wait_until(lambda: raw.reserved(server) >= 8 * MiB)
         if ending == "new call":
             stream.send(pb.Call(id=2, get_session={"session": {"model": model}}))

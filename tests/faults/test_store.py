@@ -10,8 +10,8 @@ import pytest
 import bnserve
 import bnserve_server
 from bnserve_server.store import open_database, schema
-from tests.faults.suite import full_disk
-from tests.servers import ServerProcess, cli
+from testing.faults.suite import full_disk
+from testing.servers import ServerProcess, cli
 
 X = np.array([[9.0], [11.0]])
 MARK = np.float64(1234.5678)

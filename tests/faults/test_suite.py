@@ -5,9 +5,9 @@ import dataclasses
 
 import pytest
 
-from tests.faults import suite
-from tests.faults.history import Batch, violations
-from tests.faults.ledger import Ledger
+from testing.faults import suite
+from testing.faults.history import Batch, violations
+from testing.faults.ledger import Ledger
 
 ROUNDS = 4
 PROCESSES = ["plain SIGINT", "plain SIGTERM", "fork return", "fork raise", "spawn exit"]

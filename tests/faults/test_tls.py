@@ -9,8 +9,8 @@ import bnserve
 import bnserve_server
 from bnserve import TLS
 from bnserve_protos.wire.channel import is_local
-from tests.faults.certificates import Authority
-from tests.servers import ServerProcess, cli, wait_until
+from testing.certificates import Authority
+from testing.servers import ServerProcess, cli, wait_until
 
 X = [[9.0], [11.0]]
 ELSEWHERE = [

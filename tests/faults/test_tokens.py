@@ -12,10 +12,10 @@ import bnserve
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.channel import STREAM_METHOD
 from bnserve_protos.wire.tokens import tokens_in
-from tests.faults import crowds, nonsense, raw
-from tests.faults.raw import MiB
-from tests.faults.rpcs import INFERENCE, METHODS
-from tests.servers import ServerProcess, cli, wait_until
+from testing.faults import bad_clients, mutations, raw
+from testing.faults.raw import MiB
+from testing.faults.rpcs import INFERENCE, METHODS
+from testing.servers import ServerProcess, cli, wait_until
 
 Code = grpc.StatusCode
 WRITER, READER, STRANGER = "secret-of-the-writer", "secret-of-the-reader", "secret-of-a-stranger"
@@ -23,7 +23,7 @@ HEALTH = "/grpc.health.v1.Health/Check"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 GUARDED = [method.path for method in METHODS + INFERENCE]
 GUARDED += [STREAM_METHOD, REFLECTION, "/grpc.health.v1.Health/Watch"]
-EXAMPLES = nonsense.examples("id")
+EXAMPLES = mutations.examples("id")
 READS = {"moments", "moments_backward", "get_session", "list_sessions", "get_model", "list_models"}
 
 
@@ -35,7 +35,7 @@ def server(tmp_path_factory):
     files = {"token_file": folder / "write", "read_token_file": folder / "read"}
     with ServerProcess(folder, log_level="debug", memory_budget="256MiB", **files) as server:
         with server.connect(token=WRITER) as client:
-            client.session(nonsense.VICTIM, channels=3).set(mean=np.ones(3), variance=np.ones(3))
+            client.session(mutations.TARGET, channels=3).set(mean=np.ones(3), variance=np.ones(3))
         yield server
 
 
@@ -94,7 +94,7 @@ def test_a_read_only_token_reads_everything_and_writes_nothing(server, channel, 
             else:
                 assert stream.ask(call).failure.code == expected.value[0], call
     with server.connect(token=READER) as client:
-        assert client.session(nonsense.VICTIM).forward(np.ones((1, 3))).version == 1
+        assert client.session(mutations.TARGET).forward(np.ones((1, 3))).version == 1
 
 
 def test_a_read_only_token_opens_reflection_health_and_open_inference(channel):
@@ -106,7 +106,7 @@ def test_a_read_only_token_opens_reflection_health_and_open_inference(channel):
     health = first_answer(GUARDED[-1], health_pb2.HealthCheckRequest())
     assert b"bnserve.v1.SessionService" in listing
     assert health_pb2.HealthCheckResponse.FromString(health).status == 1  # SERVING
-    for request in nonsense.inference_examples():
+    for request in mutations.inference_examples():
         assert unary(channel, request, bearing(READER)) == Code.OK
 
 
@@ -118,7 +118,7 @@ def test_probes_learn_the_overall_health_with_any_token_or_none(channel, metadat
 
 def test_a_flood_with_no_token_is_never_taken_in(server):
     before = server.memory("VmHWM")
-    assert crowds.flood(server, 4, 8, 30 * MiB) == {"UNAUTHENTICATED": 32}
+    assert bad_clients.flood(server, 4, 8, 30 * MiB) == {"UNAUTHENTICATED": 32}
     assert server.memory("VmHWM") - before < 30 * MiB
 
 
@@ -127,7 +127,7 @@ def test_the_command_line_sends_its_token(server):
     listed = cli("ls", "--address", server.address, "--client-token-file", server.folder / "read")
     assert refused.returncode == 1
     assert "needs a valid token" in refused.stderr
-    assert nonsense.VICTIM in listed.stdout
+    assert mutations.TARGET in listed.stdout
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])
@@ -163,7 +163,7 @@ def test_errors_are_logged_with_their_request_id_and_no_secret_shows_anywhere(se
     for token in (STRANGER, READER, WRITER):
         with server.connect(token=token) as client, pytest.raises(bnserve.Error) as refusal:
             shown += repr(client), repr(client.connection.endpoint)
-            client.session(nonsense.VICTIM).set(variance=[-1.0] * 3, request_id=hostile)
+            client.session(mutations.TARGET).set(variance=[-1.0] * 3, request_id=hostile)
         shown.append(repr(refusal.value))
     with pytest.raises(bnserve.InvalidArgument, match=r"^token") as refusal:
         server.connect(token="secret with spaces")

@@ -10,7 +10,7 @@ import bnserve_kernels as kernels
 from bnserve_kernels import InvalidArgument, cuda
 from bnserve_kernels.cuda import check
 from bnserve_kernels.errors import FailedPrecondition, ResourceExhausted
-from tests import reference
+from testing import reference
 from tests.kernels import verify
 from tests.kernels.gpus import SIMULATED, Foreign, on_gpu, opened  # noqa: F401
 from tests.kernels.verify import channels_last, normal, same_bits

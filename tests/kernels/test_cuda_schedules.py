@@ -13,7 +13,7 @@ import bnserve_kernels as kernels
 from bnserve_kernels.cuda.arguments import REDUCE, WRITE
 from bnserve_kernels.cuda.plan import plan_for
 from bnserve_kernels.layout import layout_of
-from tests import reference
+from testing import reference
 from tests.kernels import verify
 from tests.kernels.gpus import SIMULATED, opened  # noqa: F401
 from tests.kernels.verify import normal, same_bits

@@ -6,7 +6,7 @@ import pytest
 
 import bnserve_kernels as kernels
 from bnserve_kernels import machine
-from tests import reference
+from testing import reference
 from tests.kernels import verify
 from tests.kernels.verify import channels_last, normal, same_bits
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bnserve_kernels as kernels
-from tests import reference
+from testing import reference
+from testing.reference import assert_within
 from tests.kernels import verify
-from tests.reference import assert_within
 
 INTEGERS = [np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)

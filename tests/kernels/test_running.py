@@ -7,7 +7,7 @@ import pytest
 
 from bnserve_kernels import InvalidArgument, Moments, conventions, running
 from bnserve_kernels.checks import MAX_COUNT
-from tests import history
+from testing import running_reference
 
 
 def layer(channels=3, **choices):
@@ -23,7 +23,7 @@ def moments(channels):
 
 
 @pytest.mark.parametrize("unbiased", [False, True])
-@pytest.mark.parametrize("averaging", history.AVERAGINGS)
+@pytest.mark.parametrize("averaging", running_reference.AVERAGINGS)
 @pytest.mark.parametrize(
     "counts",
     [
@@ -41,7 +41,9 @@ def test_every_averaging_follows_its_definition(counts, averaging, unbiased):
 
         state = running.update(state, settings, moments(seen[-1]))
 
-        history.assert_state(state, seen, averaging=averaging, unbiased=unbiased, decay=0.75)
+        running_reference.assert_state(
+            state, seen, averaging=averaging, unbiased=unbiased, decay=0.75
+        )
 
 
 @pytest.mark.parametrize("unbiased", [False, True])
@@ -53,7 +55,7 @@ def test_pooling_single_samples_far_from_zero_keeps_the_variance(unbiased):
     assert state.variance.item() == pytest.approx(values.var(ddof=int(unbiased)), rel=1e-7)
 
 
-@pytest.mark.parametrize("averaging", history.AVERAGINGS)
+@pytest.mark.parametrize("averaging", running_reference.AVERAGINGS)
 @pytest.mark.parametrize(
     ("count", "mean", "variance", "skip"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bnserve_kernels as kernels
-from tests import reference
+from testing import reference
 from tests.kernels import verify
 from tests.kernels.verify import normal, same_bits
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import bnserve_kernels as kernels
-from tests import reference
-from tests.reference import assert_within, wide
+from testing import reference
+from testing.reference import assert_within, wide
 
 SUM_ERROR = 1e-12
 """The error allowed in a float64 statistic, relative to the magnitudes that went into it."""

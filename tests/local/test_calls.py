@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests import reference
+from testing import reference
 
 RNG = np.random.default_rng(0)
 X, DY = RNG.normal(3, 2, (2, 6, 3, 5)).astype(np.float32)

@@ -6,7 +6,7 @@ import torch
 
 import bnserve
 from bnserve.ops import caffe2
-from tests import reference
+from testing import reference
 from tests.ops.autograd import assert_close, differentiate, normal, positive
 
 LAYOUTS = [

@@ -5,7 +5,7 @@ import pytest
 
 import bnserve
 from bnserve.ops import nd4j
-from tests import reference
+from testing import reference
 from tests.ops.autograd import assert_close, differentiate, normal, positive
 
 SHAPE = 2, 3, 4, 5

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.conftest import TRANSPORTS
-from tests.servers import DEVICE
+from testing.clients import TRANSPORTS
+from testing.servers import DEVICE
 from tests.service.local_client import LocalClient
 
 # A copy computes on the CPU, wherever the server does.

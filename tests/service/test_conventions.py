@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests import history, reference
-from tests.reference import assert_within
+from testing import reference, running_reference
+from testing.reference import assert_within
 
 pytestmark = pytest.mark.quick
 
@@ -16,10 +16,10 @@ def batches(*sizes):
     return [rng.normal(rng.uniform(1, 2), 0.01, (size, 3, 4)) for size in sizes]
 
 
-@pytest.mark.parametrize("override", [None, *history.AVERAGINGS])
-@pytest.mark.parametrize("convention", history.CONVENTIONS)
+@pytest.mark.parametrize("override", [None, *running_reference.AVERAGINGS])
+@pytest.mark.parametrize("convention", running_reference.CONVENTIONS)
 def test_a_convention_trains_and_infers_by_its_definition(client, model, convention, override):
-    axes, epsilon, outside, averaging, decay, unbiased = history.CONVENTIONS[convention]
+    axes, epsilon, outside, averaging, decay, unbiased = running_reference.CONVENTIONS[convention]
     formula = {"axes": axes, "epsilon": epsilon, "epsilon_outside": outside}
     rule = {"averaging": override or averaging, "decay": decay, "unbiased": unbiased}
     channels, seen = [(None, 3, 4)[axis] for axis in axes], []
@@ -28,8 +28,8 @@ def test_a_convention_trains_and_infers_by_its_definition(client, model, convent
     for x in batches(5, 2, 9):
         trained, inferred, state = bn.forward(x, training=True), bn.forward(x), bn.state()
 
-        seen.append(history.by_channel(x, axes))
-        history.assert_state(state, seen, **rule)
+        seen.append(running_reference.by_channel(x, axes))
+        running_reference.assert_state(state, seen, **rule)
         expected = reference.forward(x, **formula)
         assert_within(trained.y, expected.y, expected.tolerance)
         expected = reference.forward(x, mean=state.mean, variance=state.variance, **formula)
@@ -37,7 +37,7 @@ def test_a_convention_trains_and_infers_by_its_definition(client, model, convent
 
 
 @pytest.mark.parametrize("unbiased", [False, True])
-@pytest.mark.parametrize("averaging", history.AVERAGINGS)
+@pytest.mark.parametrize("averaging", running_reference.AVERAGINGS)
 def test_masks_may_leave_channels_unequal_or_empty(any_client, model, averaging, unbiased):
     decay = 0.5 if averaging == "exponential" else None
     rule = {"averaging": averaging, "decay": decay, "unbiased": unbiased}
@@ -54,8 +54,8 @@ def test_masks_may_leave_channels_unequal_or_empty(any_client, model, averaging,
 
         assert update(np.where(mask, x, np.nan), mask).updated
 
-        seen.append(history.by_channel(x, [1], mask))
-        history.assert_state(bn.state(), seen, **rule)
+        seen.append(running_reference.by_channel(x, [1], mask))
+        running_reference.assert_state(bn.state(), seen, **rule)
 
 
 def test_a_running_normalizer_merges_each_sample_and_then_normalizes_it(any_client, model):

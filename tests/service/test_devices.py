@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests import reference
-from tests.servers import DEVICE, cli
+from testing import reference
+from testing.servers import DEVICE, cli
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU: make test-gpu")

@@ -7,9 +7,9 @@ import torch
 
 import bnserve
 import bnserve_kernels
-from tests import reference
-from tests.conftest import TRANSPORTS
-from tests.servers import DEVICE
+from testing import reference
+from testing.clients import TRANSPORTS
+from testing.servers import DEVICE
 
 # Inline, one chunk, and several chunks whose edges fall inside rows.
 SHAPES = [(4, 3, 5), (16, 7, 12, 13), (37, 17, 33, 41)]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests import reference
-from tests.reference import assert_within
+from testing import reference
+from testing.reference import assert_within
 
 pytestmark = pytest.mark.filterwarnings("error::bnserve.UpdateWarning")
 

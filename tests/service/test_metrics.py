@@ -19,9 +19,8 @@ from bnserve_server.config import Config
 from bnserve_server.observability.drift import Drift
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.observability.series import Histogram
-from tests.conftest import TRANSPORTS
-from tests.servers import ServerProcess, wait_until
-from tests.unary import UnaryClient
+from testing.clients import TRANSPORTS, UnaryClient
+from testing.servers import ServerProcess, wait_until
 
 X = np.float32([[9, 0], [11, 4]])
 ALERT = 0.5

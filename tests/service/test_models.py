@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import bnserve
 from bnserve_protos import v1 as pb
-from tests.unary import stubs
+from testing.clients import stubs
 
 VALUES = np.arange(1.0, 9).reshape(4, 2)
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bnserve
-from tests import history, reference
+from testing import reference, running_reference
+from testing.reference import assert_within
 from tests.kernels.test_properties import rearranged
-from tests.reference import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use averaging='pooled':bnserve.UpdateWarning")
 quick = settings(max_examples=80, derandomize=True, deadline=None, database=None)
@@ -31,9 +31,9 @@ def layers(draw, dtypes=DTYPES, stretches=(1, 1, 1, 9000)):
     channels = [shape[axis] for axis in kept]
     axes = draw(st.permutations([axis - rank * draw(st.booleans()) for axis in kept]))
 
-    convention = draw(st.sampled_from(list(history.CONVENTIONS)))
-    _, epsilon, outside, _, decay, unbiased = history.CONVENTIONS[convention]
-    averaging = draw(st.sampled_from(history.AVERAGINGS))
+    convention = draw(st.sampled_from(list(running_reference.CONVENTIONS)))
+    _, epsilon, outside, _, decay, unbiased = running_reference.CONVENTIONS[convention]
+    averaging = draw(st.sampled_from(running_reference.AVERAGINGS))
     mask = None
     if draw(st.booleans()):
         sizes = [draw(st.sampled_from([size, 1])) for size in shape]
@@ -49,7 +49,7 @@ def layers(draw, dtypes=DTYPES, stretches=(1, 1, 1, 9000)):
         },
         formula={"axes": kept, "epsilon": epsilon, "epsilon_outside": outside, "mask": mask},
         rule={"averaging": averaging, "decay": decay, "unbiased": unbiased},
-        values=history.by_channel(x, kept, mask),
+        values=running_reference.by_channel(x, kept, mask),
         x=draw(rearranged(x)),
         dy=draw(rearranged(rng.normal(size=shape).astype(reference.output_dtype(x)))),
         mask=None if mask is None else draw(rearranged(mask)),
@@ -98,7 +98,7 @@ def test_training_and_then_inference_match_the_reference(any_client, layer):
     assert result.updated == (counts != {0})
     if result.updated:
         state = bn.state()
-        history.assert_state(state, [layer.values], **layer.rule)
+        running_reference.assert_state(state, [layer.values], **layer.rule)
         assert_step(bn, layer, bn.forward(layer.x, mask=layer.mask, keep=True), state)
 
 

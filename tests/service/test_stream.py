@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bnserve
-from tests.servers import wait_until
+from testing.servers import wait_until
 
 pytestmark = pytest.mark.quick
 

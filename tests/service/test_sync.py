@@ -8,8 +8,8 @@ import pytest
 
 import bnserve
 from bnserve import Sync
-from tests import reference
-from tests.servers import wait_until
+from testing import reference
+from testing.servers import wait_until
 
 pytestmark = pytest.mark.quick
 

@@ -8,7 +8,7 @@ import pytest
 
 from bnserve_protos import v1 as pb
 from bnserve_protos.v1.batch_norm_service_pb2_grpc import BatchNormServiceStub
-from tests.servers import wait_until
+from testing.servers import wait_until
 
 X = np.random.default_rng(0).normal(3, 2, (50, 4, 3000)).astype(np.float32)
 

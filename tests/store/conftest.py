@@ -4,8 +4,8 @@ import pytest
 
 import bnserve
 import bnserve_server
-from tests.servers import wait_until
-from tests.store.cluster import Cluster, find_programs
+from testing.postgres import Cluster, find_programs
+from testing.servers import wait_until
 
 
 def eventually(call):

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import bnserve
 import bnserve_server
-from tests.servers import wait_until
-from tests.store.cluster import query
+from testing.postgres import query
+from testing.servers import wait_until
 from tests.store.conftest import eventually
 
 X = [[9.0], [11.0]]

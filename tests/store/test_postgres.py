@@ -17,8 +17,8 @@ import bnserve
 from bnserve_server.rpc import listener
 from bnserve_server.store import open_database
 from bnserve_server.store.transaction import Transaction
-from tests.servers import free_port, wait_until
-from tests.store.cluster import pgbouncer, query
+from testing.postgres import pgbouncer, query
+from testing.servers import free_port, wait_until
 from tests.store.conftest import eventually
 
 X = [[9.0], [11.0]]

@@ -10,8 +10,8 @@ import pytest
 
 import bnserve
 from bnserve.transport import connection, retry
-from tests import reference
-from tests.servers import ServerProcess, wait_until
+from testing import reference
+from testing.servers import ServerProcess, wait_until
 
 X = np.float32([[9], [11]])
 FRESH_SECONDS = 1.0

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import bnserve
-from tests.servers import wait_until
+from testing.servers import wait_until
 
 STEPS = 6
 SPLITS = [4, 1, 0, 7, 3, 4]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.servers import ServerProcess, wait_until
+from testing.servers import ServerProcess, wait_until
 from tests.torch import ranks
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import bnserve
 from bnserve.torch import convert, push, revert
-from tests.servers import wait_until
+from testing.servers import wait_until
 from tests.torch.nets import assert_stored, conv_net, images, train
 
 

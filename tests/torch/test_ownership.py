@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import bnserve
 from bnserve.torch import pull, push, recalibrate, revert
-from tests.servers import wait_until
+from testing.servers import wait_until
 from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train, values_of
 
 NINE_ELEVEN = torch.tensor([[9.0], [11.0]])

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import bnserve
-from tests.torch.resnet import ResNet18
+from testing.resnet import ResNet18
 
 
 def test_resnet18_follows_the_unconverted_one_for_twenty_steps(client, model):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import bnserve_server
-from tests.servers import ServerProcess, free_port
+from testing.servers import ServerProcess, free_port
 
 
 @pytest.fixture(scope="package")

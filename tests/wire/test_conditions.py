@@ -19,11 +19,11 @@ from bnserve.transport import arena, connection, retry
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import buffers, values
 from bnserve_server.rpc import stream
-from tests.faults import crowds, raw
-from tests.faults.certificates import Authority
-from tests.faults.proxy import Proxy
-from tests.faults.raw import MiB
-from tests.servers import free_port, wait_until
+from testing.certificates import Authority
+from testing.faults import bad_clients, raw
+from testing.faults.proxy import Proxy
+from testing.faults.raw import MiB
+from testing.servers import free_port, wait_until
 from tests.wire.links import X, channel_of, link_of
 
 
@@ -38,9 +38,9 @@ def test_small_calls_pass_a_bulky_one_unless_they_follow_it_on_its_session(serve
     """The proxy holds the bulky call back, for as long as the test likes."""
     with Proxy(server) as proxy, bnserve.connect(proxy.address) as client:
         bulky, other = (client.session(model, layer, channels=2) for layer in "ab")
-        small = crowds.ramp(32)
+        small = bad_clients.ramp(32)
         with ThreadPoolExecutor() as threads, proxy.holding():
-            first = threads.submit(bulky.observe, crowds.ramp(16 * MiB))
+            first = threads.submit(bulky.observe, bad_clients.ramp(16 * MiB))
             wait_until(lambda: len(client.connection._awaited) == 1)
             follower = threads.submit(bulky.observe, small)
             wait_until(lambda: len(client.connection._awaited) == 2)
@@ -115,7 +115,7 @@ def test_a_long_round_trip_does_not_hold_grpc_to_a_small_window(server):
     """Its throughput is what it has in flight, which starts at about 4 MiB, per round trip."""
     with Proxy(server, delay=0.02) as proxy, bnserve.connect(proxy.address) as client:
         for _ in range(3):
-            client.forward(crowds.ramp(32 * MiB), keep=False)
+            client.forward(bad_clients.ramp(32 * MiB), keep=False)
         assert proxy.most_in_flight["requests"] > 5 * MiB
 
 
@@ -234,7 +234,7 @@ def test_shared_memory_needs_no_names_that_some_pythons_lack(embed, monkeypatch)
         monkeypatch.delattr(name, raising=False)
     with bnserve.connect(embed().address) as client:
         assert channel_of(client) == "shared memory"
-        assert client.moments(crowds.ramp(MiB)).mean.tolist() == [10, 10]
+        assert client.moments(bad_clients.ramp(MiB)).mean.tolist() == [10, 10]
 
 
 def test_a_failed_opening_call_gives_the_servers_error_at_once(embed, monkeypatch):
@@ -256,7 +256,7 @@ def test_a_refused_madvise_is_no_error(server, monkeypatch):
     trims, trim = [], arena.Arena.trim
     monkeypatch.setattr(arena.Arena, "trim", lambda self: trims.append(trim(self)) or trims[-1])
     with server.connect() as client:
-        client.moments(crowds.ramp(MiB))
+        client.moments(bad_clients.ramp(MiB))
         link = link_of(client)
         assert [client.moments(X).mean[0] for _ in range(3)] == [10] * 3
         assert (0 in trims, link_of(client)) == (True, link)
@@ -305,7 +305,7 @@ def test_a_very_long_timeout_does_not_spoil_a_synced_call(server, model):
 
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_async_calls_may_be_cancelled_at_any_moment(server, model, shared_memory):
-    x = crowds.ramp(3 * MiB)
+    x = bad_clients.ramp(3 * MiB)
 
     async def main():
         async with bnserve.aio.connect(server.address, shared_memory=shared_memory) as client:

@@ -19,12 +19,12 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire.sockets import HEADER, FrameSocket
 from bnserve_server.config import Config
 from bnserve_server.rpc.direct import DirectListener
-from tests.conftest import TRANSPORTS
-from tests.faults import crowds, nonsense, raw
-from tests.faults.certificates import Authority
-from tests.faults.proxy import Proxy
-from tests.faults.raw import MiB
-from tests.servers import wait_until
+from testing.certificates import Authority
+from testing.clients import TRANSPORTS
+from testing.faults import bad_clients, mutations, raw
+from testing.faults.proxy import Proxy
+from testing.faults.raw import MiB
+from testing.servers import wait_until
 from tests.wire.links import X, channel_of, link_of
 
 Code = grpc.StatusCode
@@ -217,7 +217,7 @@ def test_a_client_whose_tls_ends_at_a_proxy_is_offered_nothing(named):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_a_cut_or_a_lost_reply_on_the_direct_channel_costs_nothing(named, model, training):
-    x = crowds.ramp(12 * MiB)
+    x = bad_clients.ramp(12 * MiB)
     expected = x - 7
     with Proxy(named, direct=True) as proxy, bnserve.connect(proxy.address) as client:
         bn = client.session(model, channels=2, epsilon=0)
@@ -255,7 +255,7 @@ def test_frames_survive_any_splitting():
 
 
 def test_garbled_framing_ends_at_most_its_own_stream(named, model):
-    chance, x = random.Random(0), crowds.ramp(40_000)
+    chance, x = random.Random(0), bad_clients.ramp(40_000)
     with named.connect(shared_memory=False) as client, raw.channel(named) as channel:
         bn = client.session(model, channels=2, epsilon=0)
         bn.set(mean=[10, 10], variance=[1, 1])
@@ -270,7 +270,7 @@ def test_garbled_framing_ends_at_most_its_own_stream(named, model):
         for _ in range(150):
             frames = list(good)
             at, end = chance.randrange(len(frames)), chance.choice([8, 8, 100])
-            frames[at] = nonsense.garble(frames[at][:end], chance) + frames[at][end:]
+            frames[at] = mutations.mutate_bytes(frames[at][:end], chance) + frames[at][end:]
             with raw.RawStream(channel, chance.choice(["unix", "tcp"]), timeout=20) as stream:
                 stream.send_unframed(b"".join(frames))
                 stream.hang_up()

@@ -14,10 +14,10 @@ import pytest
 
 import bnserve
 import bnserve_server
-from tests.faults import crowds
-from tests.faults.raw import MiB
-from tests.servers import free_port, wait_until
-from tests.store.cluster import Cluster, find_programs
+from testing.faults import bad_clients
+from testing.faults.raw import MiB
+from testing.postgres import Cluster, find_programs
+from testing.servers import free_port, wait_until
 from tests.wire.links import X, channel_of
 
 MANUAL = Path(__file__).parents[2] / "docs/network.md"
@@ -77,7 +77,7 @@ def test_reloads_and_a_rolling_restart_lose_and_double_nothing(
 ):
     front, *backs = (f"127.0.0.1:{free_port()}" for _ in range(3))
     replicas = {address: contextlib.ExitStack() for address in backs}
-    x, steps, stop = crowds.ramp(2 * MiB), [], threading.Event()
+    x, steps, stop = bad_clients.ramp(2 * MiB), [], threading.Event()
 
     def start(address):
         serving = bnserve_server.serve(database, listen=address, device="cpu")
@@ -125,8 +125,8 @@ def test_nginx_with_its_default_body_limit_gets_the_blame(program, server, tmp_p
         bnserve.connect(front, timeout=20) as client,
     ):
         with pytest.raises(bnserve.ResourceExhausted, match="client_max_body_size"):
-            client.forward(crowds.ramp(2 * MiB))
+            client.forward(bad_clients.ramp(2 * MiB))
         assert client.moments(X).mean == [10]
         # The limit is on the whole stream, so smaller calls meet it too, and go on a new one.
         for _ in range(8):
-            assert client.moments(crowds.ramp(MiB // 2)).mean.tolist() == [10, 10]
+            assert client.moments(bad_clients.ramp(MiB // 2)).mean.tolist() == [10, 10]

@@ -1,4 +1,4 @@
-"""The fault suite: workers write through proxies while faults strike, and leave a history."""
+"""The fault suite: workers write through proxies while faults are injected, and leave a history."""
 
 import contextlib
 import faulthandler
@@ -12,16 +12,16 @@ from collections import Counter
 from pathlib import Path
 
 import bnserve
-from tests.faults.history import CHANNELS, History, Read, fields_of
-from tests.faults.proxy import Proxy
-from tests.faults.trials import PROCESSES, Route, Trials
-from tests.faults.workers import LAYERS, MODEL, STEPS, Worker
-from tests.servers import ServerProcess, free_port, wait_until
+from testing.faults.history import CHANNELS, History, Read, fields_of
+from testing.faults.proxy import Proxy
+from testing.faults.trials import PROCESSES, Route, Trials
+from testing.faults.workers import LAYERS, MODEL, STEPS, Worker
+from testing.servers import ServerProcess, free_port, wait_until
 
 FAULTS = ("kill", "cut", "drop", "fill", "jump", "outage")
 """`fill` needs a store in a file of the server's own."""
 RARE = {"jump": 2, "outage": 5}
-"""These take seconds, and so strike only once in so many rounds."""
+"""These take seconds, and so come only once in so many rounds."""
 _STALL_SECONDS = 120
 _LEAST_LOG_BYTES = 4_000_000
 """SQLite's log gets at least this long before it starts again from the top."""
@@ -33,7 +33,7 @@ def make_server(folder, **options):
 
 
 def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, seed=0):
-    """Strike `rounds` rounds of `faults` at running `servers`, from `make_server`, on one store.
+    """Inject `rounds` rounds of `faults` into running `servers`, from `make_server`, on one store.
 
     Workers take `steps`, and trials run beside them with the kinds of `processes`, if any.
     Returns the history, for `history.violations`, and a tally of what really happened.
@@ -45,11 +45,11 @@ def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, see
         proxies = [stack.enter_context(Proxy(*servers, direct=True)) for _ in range(3)]
         routes = [Route(proxy.address, direct=proxy is not proxies[2]) for proxy in proxies]
         routes.append(Route(servers[0].address, shared_memory=True))
-        team = [
+        workers = [
             Worker(f"w{index}", [seed, index], route.connect, history, servers[0].folder)
             for index, route in enumerate(routes)
         ]
-        jobs = [functools.partial(worker.work, steps) for worker in team]
+        jobs = [functools.partial(worker.work, steps) for worker in workers]
         if processes:
             trials = Trials(routes, history, servers[0].folder, seed)
             jobs.append(functools.partial(trials.work, processes))
@@ -58,11 +58,11 @@ def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, see
             thread.start()
             stack.callback(thread.join)
         stack.callback(stop.set)
-        saboteur = _Saboteur(servers, proxies, team, history, random.Random(seed))
+        injector = _FaultInjector(servers, proxies, workers, history, random.Random(seed))
         for round in range(rounds):
-            saboteur.strike([fault for fault in faults if round % RARE.get(fault, 1) == 0])
+            injector.inject([fault for fault in faults if round % RARE.get(fault, 1) == 0])
 
-    tally = saboteur.tally + Counter(refusals=sum(worker.refusals for worker in team))
+    tally = injector.tally + Counter(refusals=sum(worker.refusals for worker in workers))
     if tally["refusals"] and "fill" not in faults:
         history.errors.append(f"{tally['refusals']} writes were refused, with room on the disk")
     _read_the_end(servers[0].restart(), ids, history)
@@ -74,7 +74,7 @@ def run(servers, rounds, *, faults=FAULTS, steps=STEPS, processes=PROCESSES, see
 
 @contextlib.contextmanager
 def full_disk(server, nbytes=0):
-    """No file of the server's can be written beyond `nbytes`."""
+    """Keep the server from writing any file beyond `nbytes`, for the length of the block."""
     before = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (nbytes, before[1]))
     try:
@@ -83,13 +83,13 @@ def full_disk(server, nbytes=0):
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, before)
 
 
-class _Saboteur:
-    def __init__(self, servers, proxies, team, history, chance):
+class _FaultInjector:
+    def __init__(self, servers, proxies, workers, history, rng):
         self.tally = Counter()
-        self._servers, self._proxies, self._team = servers, proxies, team
-        self._history, self._random = history, chance
+        self._servers, self._proxies, self._workers = servers, proxies, workers
+        self._history, self._random = history, rng
 
-    def strike(self, faults):
+    def inject(self, faults):
         for fault in self._random.sample(faults, len(faults)):
             self._await_a_step_of_each()
             time.sleep(self._random.uniform(0, 0.05))
@@ -106,7 +106,7 @@ class _Saboteur:
         server.start()
 
     def _cut(self):
-        """Nearly all that a worker sends is large tensors, so the second cut is inside one."""
+        """Cut one proxy now, and another after some bytes, which is mostly inside a tensor."""
         other, proxy = self._random.sample(self._proxies, 2)
         other.cut()
         self._await_more(
@@ -121,13 +121,13 @@ class _Saboteur:
             proxy.cut()
 
     def _fill(self):
-        """Half of the time the disk ends inside SQLite's log, so a commit is written in part."""
+        """Fill the disk: half of the time inside SQLite's log, so a commit is written in part."""
         server = self._random.choice(self._servers)
         logged = Path(f"{server.options['store']}-wal").stat().st_size
         end = min(logged + self._random.randrange(200_000), _LEAST_LOG_BYTES)
         clear_of_the_log = end > server.log.stat().st_size + 100_000
         with full_disk(server, end if clear_of_the_log and self._random.random() < 0.5 else 0):
-            self._await_more(lambda: sum(worker.refusals for worker in self._team))
+            self._await_more(lambda: sum(worker.refusals for worker in self._workers))
 
     def _jump(self):
         """Move the clocks an hour ahead while replies are lost, and perhaps two back after it."""
@@ -164,15 +164,15 @@ class _Saboteur:
 
     @contextlib.contextmanager
     def _no_sync_rounds(self):
-        """Only the trials sync meanwhile, as a worker must learn the version of its every write."""
+        """Hold back the workers' sync rounds, as a worker must learn the version of each write."""
         with contextlib.ExitStack() as stack:
-            for worker in self._team:
+            for worker in self._workers:
                 stack.enter_context(worker.syncing)
             yield
 
     def _await_a_step_of_each(self):
-        """After this no worker waits for a lost reply, so a write that is refused was not made."""
-        before = [(worker, worker.steps) for worker in self._team]
+        """Wait until no worker lacks a lost reply, so that a refused write was never made."""
+        before = [(worker, worker.steps) for worker in self._workers]
         self._await(lambda: all(worker.steps > steps for worker, steps in before))
 
     def _await_more(self, count, cause=lambda: None):
@@ -189,7 +189,7 @@ class _Saboteur:
 
 
 def _read_the_end(server, ids, history):
-    """From a server that has only the store to go by."""
+    """Record the final states, from a restarted server that has only the store to go by."""
     with server.connect() as client:
         for name, state in client.model(MODEL).states().items():
             history.final[ids[name]] = state.version

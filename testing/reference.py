@@ -19,7 +19,7 @@ def wide(values):
 
 
 class Channels:
-    """Sums over the reduced axes of one tensor, and per-channel vectors spread back over it."""
+    """Sums a tensor over its reduced axes, and spreads per-channel vectors back over it."""
 
     def __init__(self, shape, axes, mask):
         self.kept = sorted(int(axis) % len(shape) for axis in np.atleast_1d(axes))
@@ -62,7 +62,7 @@ def forward(
     x, *, axes=1, mean=None, variance=None, scale=None, bias=None, epsilon=1e-5,
     epsilon_outside=False, mask=None,
 ):  # fmt: skip
-    """The outputs, and `tolerance`: the promised bound on each element of y."""
+    """Return Forward's outputs, and `tolerance`: the promised bound on each element of y."""
     dtype, x = output_dtype(x), wide(x)
     channels = Channels(x.shape, axes, mask)
     if mean is None:
@@ -88,7 +88,7 @@ def backward(
     x, dy, mean, variance, *, axes=1, scale=None, epsilon=1e-5, epsilon_outside=False,
     training=True, mask=None,
 ):  # fmt: skip
-    """The gradients by the chain rule, and `tolerance`: the promised bound on dx."""
+    """Return the gradients by the chain rule, and `tolerance`: the promised bound on dx."""
     dtype, x, dy = output_dtype(x), wide(x), wide(dy)
     channels = Channels(x.shape, axes, mask)
     spread, n = channels.spread, channels.spread(np.maximum(channels.count, 1))

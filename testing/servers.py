@@ -21,13 +21,14 @@ DEVICE = os.environ.get("BNSERVE_TEST_DEVICE", "cpu")
 
 
 def free_port():
+    """Return a loopback port that nothing is using now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
-def reserved(address):
+def held_port(address):
     """Keep a loopback port from programs that ask for any free one. A server can still take it."""
     host, _, port = address.rpartition(":")
     with socket.socket() as holder:
@@ -48,12 +49,13 @@ def wait_until(condition, seconds=30):
 
 
 def cli(*arguments, **options):
+    """Run the `bnserve` command to its end, and return the completed process."""
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 class ServerProcess:
-    """`bnserve serve` with `options` as its flags. A restart keeps the store and the ports."""
+    """Runs `bnserve serve` with `options` as its flags. A restart keeps the store and the ports."""
 
     def __init__(self, folder, *, prefix=(), env=None, movable_clock=False, **options):
         self.folder = Path(folder)
@@ -94,9 +96,9 @@ class ServerProcess:
     def start(self):
         with (
             self.log.open("a") as log,
-            reserved(self.options["listen"]),
-            reserved(self.options["metrics"] or "off"),
-            reserved(self.options.get("direct", "off")),
+            held_port(self.options["listen"]),
+            held_port(self.options["metrics"] or "off"),
+            held_port(self.options.get("direct", "off")),
         ):
             seen = len(self.events("serving"))
             command = [*self.prefix, *COMMAND, "serve", *self.flags]
@@ -115,7 +117,7 @@ class ServerProcess:
         self.process.wait()
 
     def stop(self):
-        """SIGTERM, and the exit status."""
+        """Send SIGTERM, wait for the server to exit, and return its status."""
         self.process.send_signal(signal.SIGTERM)
         return self.process.wait(60)
 
@@ -140,6 +142,7 @@ class ServerProcess:
         return bnserve.connect(self.address, **options)
 
     def events(self, name=None):
+        """Return the server's log entries so far, or only those of the event `name`."""
         lines = self.log.read_text().splitlines(keepends=True)
         events = [json.loads(line) for line in lines if line[0] == "{" and line.endswith("}\n")]
         return [event for event in events if name in (None, event["event"])]
@@ -149,7 +152,7 @@ class ServerProcess:
             return page.read().decode()
 
     def metric(self, name, **labels):
-        """The sum of the samples of `name` that have `labels`."""
+        """Return the sum of the samples of `name` that have `labels`."""
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.scrape())
@@ -158,12 +161,12 @@ class ServerProcess:
         )
 
     def memory(self, field="VmRSS"):
-        """Bytes, from /proc: VmRSS now, or VmHWM at the peak."""
+        """Return the server's memory in bytes: VmRSS now, or VmHWM at the peak."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
     def store_bytes(self):
-        """The size of a SQLite store, with its log."""
+        """Return the size of the server's SQLite store, with its log."""
         return sum(file.stat().st_size for file in self.folder.glob("store.sqlite*"))
 
     def descriptors(self):

@@ -12,26 +12,29 @@ from pathlib import Path
 
 import psycopg
 
-from tests.servers import free_port, wait_until
+from testing.servers import free_port, wait_until
 
 _NOBODY = 65534
 _NAMES = map("store{}".format, itertools.count())
 
 
 def as_user(id):
-    """A command's prefix. subprocess's own `user` makes it fork, which gRPC does not survive."""
+    """Return the prefix that runs a command as the user `id`.
+
+    subprocess's own `user` makes it fork, which gRPC does not survive.
+    """
     return ["setpriv", f"--reuid={id}", f"--regid={id}", "--clear-groups"]
 
 
 def find_programs():
-    """The folder of PostgreSQL's server programs, which Debian keeps off PATH, or None."""
+    """Return the folder of PostgreSQL's server programs, which Debian keeps off PATH, or None."""
     folders = [*os.get_exec_path(), *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
     found = shutil.which("initdb", path=os.pathsep.join(folders))
     return found and Path(found).resolve().parent
 
 
 def unprivileged_folder():
-    """A new folder, and the prefix of a command that may write there.
+    """Return a new folder, and the prefix of a command that may write there.
 
     PostgreSQL and PgBouncer refuse to run as root, and no other user may enter pytest's folders.
     """
@@ -43,7 +46,7 @@ def unprivileged_folder():
 
 
 class Cluster:
-    """A new primary, or a standby that follows the cluster `primary`."""
+    """Runs a new PostgreSQL primary, or a standby that follows the cluster `primary`."""
 
     def __init__(self, programs, primary=None):
         self.port, self._programs, self._primary = free_port(), programs, primary
@@ -93,14 +96,14 @@ class Cluster:
                 os.kill(pid, signal.SIGCONT)
 
     def stop(self, mode):
-        """`fast` is an orderly shutdown, and `immediate` a crash."""
+        """Stop the cluster. The mode `fast` is an orderly shutdown, and `immediate` a crash."""
         self._run("pg_ctl", "stop", "--mode", mode)
 
     def url(self, database):
         return f"postgresql://bnserve@127.0.0.1:{self.port}/{database}"
 
     def create(self, options=""):
-        """The URL of a new, empty database."""
+        """Create an empty database, and return its URL."""
         name = next(_NAMES)
         query(self.url("postgres"), f"CREATE DATABASE {name} {options}")
         return self.url(name)

@@ -18,12 +18,12 @@ from typing import NamedTuple
 import numpy as np
 
 import bnserve
-from tests.faults import program
-from tests.faults.ledger import TAGS, Ledger, Sample, tagged
-from tests.faults.program import insist
+from testing.faults import program
+from testing.faults.ledger import TAGS, Ledger, Sample, tagged
+from testing.faults.program import retry_while_full
 
 ROOT = Path(__file__).parents[2]
-_TEAM = 4
+_WRITERS = 4
 _AWAY = bnserve.Unavailable, bnserve.DeadlineExceeded
 
 
@@ -47,21 +47,21 @@ class Writer:
 
     def remote(self):
         with self._route.connect() as client:
-            bn = insist(client.session, self._model)
+            bn = retry_while_full(client.session, self._model)
             for sample in self.samples:
-                with _told():
+                with _allowing():
                     _take(sample, time.monotonic(), bn.observe)
                     sample.promised = True
 
     def stream(self):
-        """It leaves each stream early, and goes on with the same source."""
+        """Leave each stream early, and go on with the same source."""
         with self._route.connect() as client:
-            bn, source = insist(client.session, self._model), iter(self.samples)
+            bn, source = retry_while_full(client.session, self._model), iter(self.samples)
             taken = [None]
             while taken:
                 taken, informed = [], time.monotonic()
                 batches = (taken.append(sample) or tagged(sample.tag) for sample in source)
-                with _told(), contextlib.closing(bn.stream(batches, update=True)) as results:
+                with _allowing(), contextlib.closing(bn.stream(batches, update=True)) as results:
                     next(results, None)
                     results.close()
                     for sample in taken:
@@ -69,28 +69,28 @@ class Writer:
                         sample.promised = True
 
     def ranks(self):
-        """A round that the server has forgotten ends in an error, and must not count again."""
+        """Write in sync rounds. One that the server has forgotten must fail, not count again."""
 
         def rank(sample, round, number):
             sync = bnserve.Sync(self._model, round, number, 2, timeout=3)
-            with _told("RETRY_EXPIRED", "SYNC_TIMEOUT"):
+            with _allowing("RETRY_EXPIRED", "SYNC_TIMEOUT"):
                 _take(sample, time.monotonic(), functools.partial(bn.observe, sync=sync))
                 sample.promised = True
 
         with self._route.connect() as client, ThreadPoolExecutor(2) as threads:
-            bn = insist(client.session, self._model)
+            bn = retry_while_full(client.session, self._model)
             for first in range(0, len(self.samples), 2):
                 pair = self.samples[first : first + 2]
                 list(threads.map(rank, pair, [pair[0].tag] * 2, (0, 1)))
 
     def block(self):
-        with _told(), self._route.connect() as client:
+        with _allowing(), self._route.connect() as client:
             with self._copy(client) as near:
                 self._gather(near)
             self._promise()
 
-    def impatient(self):
-        """Most faults outlast its timeout, and it flushes until that succeeds."""
+    def short_timeout(self):
+        """Buffer with a timeout that most faults outlast, and flush until that succeeds."""
         with (
             contextlib.suppress(*_AWAY),
             self._route.connect(timeout=0.5) as client,
@@ -104,14 +104,14 @@ class Writer:
                 time.sleep(0.02)
 
     def unclosed(self):
-        with _told():
+        with _allowing():
             with self._route.connect() as client:
                 self._gather(near := self._copy(client).__enter__())
             self._promise()
             del near
 
     def collected(self):
-        with _told():
+        with _allowing():
             with self._route.connect() as client:
                 self._gather(self._copy(client).__enter__())
                 gc.collect(1)
@@ -146,7 +146,7 @@ class Writer:
             sample.promised = b"not be stored" not in said
 
     def _copy(self, client):
-        bn = insist(client.session, self._model)
+        bn = retry_while_full(client.session, self._model)
         self._informed = time.monotonic()
         return bn.local(flush_every=self._random.choice([0.01, 0.1, math.inf]))
 
@@ -155,7 +155,7 @@ class Writer:
             _take(sample, self._informed, functools.partial(near.forward, update=True))
             time.sleep(0.003)
             if self._random.random() < 0.05:
-                with excuse or _told():
+                with excuse or _allowing():
                     asked = time.monotonic()
                     near.flush()
                     self._informed = asked
@@ -172,7 +172,7 @@ def _take(sample, informed, call):
 
 
 @contextlib.contextmanager
-def _told(*reasons):
+def _allowing(*reasons):
     """Let a writer be told that the disk is full, or of an outage for one of `reasons`."""
     try:
         yield
@@ -188,7 +188,7 @@ THREADS = {
         Writer.stream,
         Writer.ranks,
         Writer.block,
-        Writer.impatient,
+        Writer.short_timeout,
         Writer.unclosed,
         Writer.collected,
     )
@@ -214,17 +214,17 @@ class Trials:
             for number in itertools.count():
                 if stop.is_set() and number >= max(len(processes), len(THREADS)):
                     return
-                team = [*itertools.islice(ways[0], _TEAM - 1), *itertools.islice(ways[1], 1)]
+                kinds = [*itertools.islice(ways[0], _WRITERS - 1), *itertools.islice(ways[1], 1)]
                 try:
-                    self._trial(client, f"trial-{number}", team, replaces=number % 2)
+                    self._trial(client, f"trial-{number}", kinds, replaces=number % 2)
                 except Exception as error:
                     self._history.errors.append(f"trial: {error!r}")
                     return
 
-    def _trial(self, client, name, team, replaces):
-        bn = insist(client.session, name, channels=TAGS, averaging="pooled")
+    def _trial(self, client, name, kinds, replaces):
+        bn = retry_while_full(client.session, name, channels=TAGS, averaging="pooled")
         model, ledger, file = client.model(name), Ledger(), self._folder / "empty.safetensors"
-        insist(model.snapshot, "empty", request_id="empty")
+        retry_while_full(model.snapshot, "empty", request_id="empty")
         model.save(file)
         replacements = [
             bn.reset,
@@ -238,24 +238,24 @@ class Trials:
             self._random.choice(replacements)()
             ledger.replaced = asked, time.monotonic()
 
-        with ThreadPoolExecutor(_TEAM) as threads:
+        with ThreadPoolExecutor(_WRITERS) as threads:
             running = {}
-            for way, tags in zip(team, np.split(np.arange(TAGS), _TEAM), strict=False):
+            for way, tags in zip(kinds, np.split(np.arange(TAGS), _WRITERS), strict=False):
                 route = self._random.choice(self._routes)
                 writer = Writer(way, route, name, tags.tolist(), self._random.random())
                 ledger.samples += writer.samples
                 running[threads.submit(WAYS[way], writer)] = way
             if replaces:
                 time.sleep(self._random.uniform(0.05, 0.4))
-                insist(replace)
+                retry_while_full(replace)
         self._history.errors += [
             f"{way}: {done.exception()!r}" for done, way in running.items() if done.exception()
         ]
         state = bn.state()
         ledger.counted = state.count * state.mean
         self._history.ledgers.append(ledger)
-        insist(model.delete, snapshot="empty", request_id="snapshot")
-        insist(model.delete, request_id="model")
+        retry_while_full(model.delete, snapshot="empty", request_id="snapshot")
+        retry_while_full(model.delete, request_id="model")
 
     def _shuffled(self, names):
         return itertools.cycle(self._random.sample(list(names), len(names)))

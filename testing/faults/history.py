@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.faults.ledger import Ledger
+from testing.faults.ledger import Ledger
 
 CHANNELS = 4
 DECAY, EPSILON = 0.9, 1e-5
@@ -91,7 +91,7 @@ def fields_of(state):
 
 
 def violations(history):
-    """Each as "kind: detail", where the kind is error, lost, twice, stale, torn or wrong."""
+    """List each broken promise as "kind: detail": error, lost, twice, stale, torn or wrong."""
     found = [f"error: {error}" for error in history.errors]
     found += [problem for ledger in history.ledgers for problem in ledger.violations()]
     writes = defaultdict(list)
@@ -122,7 +122,7 @@ def _misnumbered(session, writes, last):
 
 
 def _replay(writes):
-    """The state at each version."""
+    """Return the state at each version."""
     changes = {write.version: write.change for write in writes}
     return list(itertools.accumulate(map(changes.get, sorted(changes)), _after, initial=START))
 
@@ -161,7 +161,7 @@ def _unexplained(history, states):
 
 
 def _torn(history):
-    """Everything model-wide must lie wholly before, or wholly after, each model-wide write."""
+    """Yield each model-wide read or write that saw only part of a model-wide write."""
     cuts = history.model_writes + history.model_reads
     versions = functools.cache(lambda session: np.array([cut[session] for cut in cuts]))
     for write in history.model_writes:

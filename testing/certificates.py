@@ -18,7 +18,7 @@ class Authority:
         self.ca = self._sign(name, self._key, x509.BasicConstraints(ca=True, path_length=0))
 
     def issue(self, name):
-        """The files (certificate, key), over any of that name."""
+        """Write a certificate and its key, over any of that name, and return both paths."""
         key, file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         file.write_bytes(key.private_bytes(_PEM, *plain))

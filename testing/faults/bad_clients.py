@@ -1,4 +1,4 @@
-"""Bounded crowds of clients that ask for too much, have no token, stall or never read."""
+"""Clients, in bounded numbers, that ask for too much, have no token, stall or never read."""
 
 import contextlib
 from collections import Counter
@@ -9,19 +9,19 @@ import numpy as np
 import bnserve
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.channel import STREAM_METHOD
-from tests.faults import raw
-from tests.faults.raw import MiB
+from testing.faults import raw
+from testing.faults.raw import MiB
 
 FORWARD = "/bnserve.v1.BatchNormService/Forward"
 
 
 def ramp(nbytes):
-    """A float32 batch of two channels whose y is −1, 1, −1, 1, … down the rows."""
+    """Return a float32 batch of two channels whose y is −1, 1, −1, 1, … down the rows."""
     return np.resize(np.float32([[9], [9], [11], [11]]), (nbytes // 8, 2))
 
 
 def overload(server, transport, clients, nbytes, calls=1):
-    """So many clients at once each train on `nbytes`. A tally of "right", "wrong" and "refused"."""
+    """Have `clients` train on `nbytes` each, at once. Count "right", "wrong" and "refused"."""
     x = ramp(nbytes)
 
     def train(_):
@@ -40,7 +40,7 @@ def overload(server, transport, clients, nbytes, calls=1):
 
 
 def flood(server, connections, messages, nbytes):
-    """With no token, each connection sends so many messages, eight at once. Tallies the codes."""
+    """Send `messages` with no token on each connection, eight at once, and count the codes."""
     request = pb.ForwardRequest(x=raw.inline(ramp(nbytes))).SerializeToString()
 
     def send(index):
@@ -57,8 +57,8 @@ def flood(server, connections, messages, nbytes):
 
 
 @contextlib.contextmanager
-def staller(server, kind="grpc", nbytes=8 * MiB, **fields):
-    """A stream that sends half of a tensor, and then nothing."""
+def stalled_sender(server, kind="grpc", nbytes=8 * MiB, **fields):
+    """Open a stream that sends half of a tensor, and then nothing."""
     with raw.stream(server, kind) as stream:
         stream.send(raw.chunked_forward((nbytes // 8, 2), **fields))
         stream.send_chunks(ramp(nbytes // 2).tobytes())
@@ -66,8 +66,8 @@ def staller(server, kind="grpc", nbytes=8 * MiB, **fields):
 
 
 @contextlib.contextmanager
-def never_reader(server, kind="grpc", calls=40):
-    """A stream that asks for a MiB of output in each call, and reads none."""
+def stalled_reader(server, kind="grpc", calls=40):
+    """Open a stream that asks for a MiB of output in each call, and reads none."""
     with raw.stream(server, kind) as stream:
         frame = pb.StreamRequest(calls=[raw.chunked_forward((MiB // 8, 2))], chunk=bytes(MiB))
         for data in [frame.SerializeToString()] * calls:
@@ -77,7 +77,7 @@ def never_reader(server, kind="grpc", calls=40):
 
 @contextlib.contextmanager
 def idle_streams(server, count):
-    """Streams that have been opened, as a client's are, and then carry nothing."""
+    """Open `count` streams, as a client would, and send nothing more on them."""
     with contextlib.ExitStack() as stack:
         for index in range(count):
             stack.enter_context(raw.stream(server, raw.CHANNELS[index % 3])).offers()

@@ -1,6 +1,6 @@
 """A program that buffers tagged samples in a copy that it never closes, and then ends.
 
-python -m tests.faults.program START ENDING ADDRESS MODEL FIRST_TAG LAST_TAG
+python -m testing.faults.program START ENDING ADDRESS MODEL FIRST_TAG LAST_TAG
 
 It prints its process id, and then each sample's tag, `informed` and `taken`.
 """
@@ -14,7 +14,7 @@ import sys
 import time
 
 import bnserve
-from tests.faults.ledger import tagged
+from testing.faults.ledger import tagged
 
 STARTS = ("plain", "fork", "spawn")
 ENDINGS = ("return", "exit", "raise", "SIGINT", "SIGTERM")
@@ -52,10 +52,10 @@ def gather(ending, address, model, first, last):
 
 
 def open_session(address, model):
-    return insist(bnserve.connect(address, shared_memory=False).session, model)
+    return retry_while_full(bnserve.connect(address, shared_memory=False).session, model)
 
 
-def insist(write, *arguments, **options):
+def retry_while_full(write, *arguments, **options):
     """Repeat `write` for as long as the disk is full."""
     while True:
         try:

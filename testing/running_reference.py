@@ -17,7 +17,7 @@ CONVENTIONS = {
 
 
 def by_channel(x, axes, mask=None):
-    """The values that count in each channel, in float64."""
+    """Return the values that count in each channel, in float64."""
     size = np.prod([x.shape[axis] for axis in axes], dtype=int)
     values, counted = (
         np.moveaxis(array, axes, range(len(axes))).reshape(size, -1)
@@ -27,7 +27,7 @@ def by_channel(x, axes, mask=None):
 
 
 def statistics(batches, averaging, decay, unbiased):
-    """One channel's (mean, variance), from its values in each batch."""
+    """Return one channel's (mean, variance), from its values in each batch."""
 
     def moments(values):
         return np.array([values.mean(), values.var(ddof=int(unbiased and len(values) > 1))])
@@ -48,7 +48,7 @@ def statistics(batches, averaging, decay, unbiased):
 
 
 def assert_state(state, seen, *, averaging, decay, unbiased):
-    """`seen` holds `by_channel` of every batch that updated `state`."""
+    """Assert that `state` follows from `seen`, which holds `by_channel` of its every batch."""
     channels = list(zip(*seen, strict=True))
     expected = np.array([statistics(batches, averaging, decay, unbiased) for batches in channels])
     np.testing.assert_allclose(state.mean.ravel(), expected[:, 0], rtol=1e-11, atol=1e-13)

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 import bnserve
-from tests.faults import history as model
-from tests.faults.history import CHANNELS, Batch, Output, Read, Write
+from testing.faults import history as model
+from testing.faults.history import CHANNELS, Batch, Output, Read, Write
 
 MODEL, LAYERS = "shared", ("a", "b", "c")
 _ROWS = (8, 8, 8, 8, 4000, 4000, 150_000)
@@ -33,7 +33,7 @@ class Worker:
         self._partners = {name: self._partner.session(MODEL, name) for name in LAYERS}
 
     def work(self, steps, stop):
-        """All of `steps`, in one random order after another, until `stop` is set."""
+        """Run all of `steps`, in one random order after another, until `stop` is set."""
         with self._client, self._partner:
             while not stop.is_set():
                 for index in self._random.permutation(len(steps)):
@@ -48,7 +48,7 @@ class Worker:
     def train(self, bn, id):
         x = self._tensor()
         batch = Batch.of(x)
-        result = self._insist(bn.forward, x, training=True, out=x, **self._id_or_not(id))
+        result = self._retry_while_full(bn.forward, x, training=True, out=x, **self._id_or_not(id))
         self._normalized(bn, id, batch, result)
 
     def train_locally(self, bn, id):
@@ -56,7 +56,7 @@ class Worker:
             self.read(bn, id)  # Others write meanwhile.
             self.observe(bn, next(self._ids))
             x = self._tensor()
-            result = self._insist(near.forward, x, training=True, request_id=id)
+            result = self._retry_while_full(near.forward, x, training=True, request_id=id)
         self._normalized(bn, id, Batch.of(x), result)
 
     def stream(self, bn, id):
@@ -70,19 +70,21 @@ class Worker:
                 versions.append(result.version)
             return versions
 
-        versions = self._insist(run)
+        versions = self._retry_while_full(run)
         assert versions == sorted(versions) or self.refusals > refusals, versions
 
     def observe(self, bn, id):
         x = self._tensor()
-        self._counted(bn, id, Batch.of(x), self._insist(bn.observe, x, **self._id_or_not(id)))
+        self._counted(
+            bn, id, Batch.of(x), self._retry_while_full(bn.observe, x, **self._id_or_not(id))
+        )
 
     def sync(self, bn, id):
         shards = self._tensor(), self._tensor()
 
         def rank(handle, number):
             sync = bnserve.Sync(id, 0, number, 2)
-            return self._insist(handle.forward, shards[number], training=True, sync=sync)
+            return self._retry_while_full(handle.forward, shards[number], training=True, sync=sync)
 
         with self.syncing, ThreadPoolExecutor(2) as ranks:
             results = list(ranks.map(rank, (bn, self._partners[bn.layer]), (0, 1)))
@@ -106,32 +108,34 @@ class Worker:
         self._saw_model(self._model.states())
 
     def create_and_delete(self, _, id):
-        bn = self._insist(self._client.session, self._name, channels=CHANNELS)
+        bn = self._retry_while_full(self._client.session, self._name, channels=CHANNELS)
         self.observe(bn, id)
         self._history.final[bn.id] = self._saw(bn, bn.state())
-        self._insist(bn.delete, request_id=next(self._ids))
+        self._retry_while_full(bn.delete, request_id=next(self._ids))
 
     def load(self, _, id):
         layers = {layer: self._vectors() for layer in LAYERS}
         tensors = {f"{n}.{_KEYS[k]}": v for n, fields in layers.items() for k, v in fields.items()}
         safetensors.numpy.save_file(tensors, path := self._folder / f"{self._name}.safetensors")
-        self._insist(self._model.load, path, convention="onnx", **self._id_or_not(id))
+        self._retry_while_full(self._model.load, path, convention="onnx", **self._id_or_not(id))
         self._wrote_model(id, layers)
 
     def snapshot_and_restore(self, bn, id):
-        self._insist(self._model.snapshot, id, request_id=id)
+        self._retry_while_full(self._model.snapshot, id, request_id=id)
         states = self._saw_model(self._model.states(snapshot=id))
         self.observe(bn, next(self._ids))
-        self._insist(self._model.restore, id, **self._id_or_not(restore := next(self._ids)))
+        self._retry_while_full(
+            self._model.restore, id, **self._id_or_not(restore := next(self._ids))
+        )
         self._wrote_model(restore, {name: model.fields_of(states[name]) for name in LAYERS})
-        self._insist(self._model.delete, snapshot=id, request_id=next(self._ids))
+        self._retry_while_full(self._model.delete, snapshot=id, request_id=next(self._ids))
 
     def copy(self, _, id):
-        self._insist(self._model.copy, id, request_id=id)
+        self._retry_while_full(self._model.copy, id, request_id=id)
         self._saw_model(self._client.model(id).states())
-        self._insist(self._client.model(id).delete, request_id=next(self._ids))
+        self._retry_while_full(self._client.model(id).delete, request_id=next(self._ids))
 
-    def _insist(self, write, *arguments, **options):
+    def _retry_while_full(self, write, *arguments, **options):
         """Repeat a write that a full disk refused, the one fault that a client sees."""
         while True:
             try:
@@ -153,7 +157,7 @@ class Worker:
         return {name: self._random.uniform(0.5, 2, CHANNELS) for name in _KEYS}
 
     def _assigned(self, bn, id, change, write, **options):
-        version = self._insist(write, **self._id_or_not(id), **options)
+        version = self._retry_while_full(write, **self._id_or_not(id), **options)
         self._history.writes.append(Write(bn.id, version, id, change))
 
     def _counted(self, bn, id, batch, outcome):

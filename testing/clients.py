@@ -1,5 +1,6 @@
-"""A client whose calls go as unary RPCs through the generated stubs, as another language's do."""
+"""A client for each transport, so that one test can run on all of them."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,11 +14,12 @@ from bnserve_protos.wire import errors
 
 
 def stubs(channel):
-    """Every generated method of both services, by name."""
+    """Return every generated method of both services, by name."""
     return vars(BatchNormServiceStub(channel)) | vars(SessionServiceStub(channel))
 
 
 def tensors_in(message):
+    """Yield every Tensor in a message, at any depth."""
     for field, value in message.ListFields():
         if field.message_type:
             for child in value if field.is_repeated else [value]:
@@ -25,6 +27,8 @@ def tensors_in(message):
 
 
 class UnaryClient(bnserve.Client):
+    """Sends its calls as unary RPCs through the generated stubs, as other languages do."""
+
     def __init__(self, address, **options):
         super().__init__(address, **options)
         self._channel = self.connection.endpoint.channel()
@@ -57,3 +61,12 @@ class UnaryClient(bnserve.Client):
             code, trailers = failure.code().value[0], failure.trailing_metadata()
             call.outcome = errors.from_status(code, failure.details(), trailers)
         call.notify()
+
+
+TRANSPORTS = {
+    "unary": UnaryClient,
+    "stream": functools.partial(bnserve.connect, direct=False),
+    "direct": functools.partial(bnserve.connect, shared_memory=False),
+    "shared_memory": bnserve.connect,
+}
+"""The function that connects a client on each transport."""

@@ -20,7 +20,7 @@ CHANNELS = ("grpc", "unix", "tcp")
 
 
 def channel(server):
-    """A connection of its own, whose small fixed window soon fills if nobody reads."""
+    """Open a gRPC connection of its own, whose small fixed window soon fills if nobody reads."""
     options = {
         "grpc.use_local_subchannel_pool": 1,
         "grpc.http2.bdp_probe": 0,
@@ -32,7 +32,7 @@ def channel(server):
 
 
 def dial(offer):
-    """A socket that is connected to the place of a direct offer, and has sent nothing."""
+    """Connect a socket to the place of a direct offer, and send nothing."""
     sock = socket.socket(socket.AF_UNIX if offer.unix else socket.AF_INET)
     sock.connect(f"\0{offer.unix}" if offer.unix else ("127.0.0.1", offer.port))
     if offer.port:
@@ -41,7 +41,7 @@ def dial(offer):
 
 
 def framed(data):
-    """A gRPC message as a frame of the direct channel. One that cannot be parsed has no chunk."""
+    """Turn a gRPC message into a direct channel's frame. One that cannot be parsed has no chunk."""
     try:
         frame, chunk = frames.unpack(pb.StreamRequest, data)
     except bnserve.InvalidArgument:
@@ -64,18 +64,18 @@ def attached(shape, dtype=np.float32):
 
 
 def chunked_forward(shape, **fields):
-    """A Forward whose float32 x is to follow in chunks."""
+    """Return a Forward whose float32 x is to follow in chunks."""
     request = pb.ForwardRequest(x=attached(shape), **fields)
     return pb.Call(id=1, forward=request, attachments=[pb.Attachment(size=4 * np.prod(shape))])
 
 
 def reserved(server):
-    """The bytes of the budget that calls in flight have."""
+    """Return the bytes of the memory budget that calls in flight have reserved."""
     return server.metric("bnserve_memory_used_bytes", use="calls")
 
 
 class RawStream:
-    """Sending never blocks. With the `kind` "unix" or "tcp" it moves to that direct channel."""
+    """Sends frames without blocking, on gRPC or on the direct channel "unix" or "tcp"."""
 
     def __init__(self, channel, kind="grpc", path=STREAM_METHOD, **options):
         self._frames = self._lifeline = queue.SimpleQueue()
@@ -114,12 +114,12 @@ class RawStream:
             self.send(chunk=data[start : start + MiB])
 
     def ask(self, call, **fields):
-        """The reply to the only call in flight."""
+        """Send `call`, which must be the only one in flight, and return its reply."""
         self.send(call, **fields)
         return self.replies(1)[0]
 
     def replies(self, count=math.inf):
-        """So many, or as many as come before the stream ends."""
+        """Return `count` replies, or as many as come before the stream ends."""
         found = []
         with contextlib.suppress(grpc.RpcError):
             while len(found) < count and (frame := next(self._responses, None)) is not None:
@@ -127,7 +127,7 @@ class RawStream:
         return found
 
     def offers(self):
-        """The stream's direct offers, by "unix" and "tcp"."""
+        """Return the stream's direct offers, by "unix" and "tcp"."""
         if self._offers is None:
             request = pb.OpenRequest(shared_memory=True, direct={"ports": [self._port]})
             offers = self.ask(pb.Call(open=request)).open.direct
@@ -140,12 +140,12 @@ class RawStream:
         return self._memory
 
     def ending(self):
-        """The status that the server ends the stream with, once all before it has been read."""
+        """Read the stream to its end, and return the status code and details."""
         self.replies()
         return self.rpc.code(), self.rpc.details()
 
     def hang_up(self):
-        """Send no more, on the socket either: a garbled frame may have moved the server to it."""
+        """Send no more, on the socket either: a mutated frame may have moved the server to it."""
         self._frames.put(None)
         if self._socket and self._frames is self._lifeline:
             with contextlib.suppress(OSError):
@@ -190,6 +190,6 @@ class RawStream:
 
 @contextlib.contextmanager
 def stream(server, kind="grpc", **options):
-    """A stream with a connection to itself."""
+    """Open a RawStream on a connection of its own."""
     with channel(server) as connection, RawStream(connection, kind, **options) as opened:
         yield opened

@@ -9,25 +9,25 @@ import pytest
 import bnserve
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.sockets import HEADER
-from tests.faults import barrage, nonsense, raw
-from tests.faults.raw import MiB
-from tests.servers import wait_until
+from testing.faults import fuzzer, mutations, raw
+from testing.faults.raw import MiB
+from testing.servers import wait_until
 
 
 def test_nonsense_to_every_rpc_is_refused_in_good_order(start_server):
-    problems, codes = barrage.run(start_server(**barrage.FLAGS), 3000)
+    problems, codes = fuzzer.run(start_server(**fuzzer.FLAGS), 3000)
     assert problems == []
     assert min(codes[code] for code in ("OK", "INVALID_ARGUMENT", "NOT_FOUND", "ABORTED")) > 50
 
 
 def test_the_requests_that_are_spoilt_start_out_valid(server, client):
-    client.session(nonsense.VICTIM, "other", channels=3)
-    client.session(nonsense.VICTIM, channels=3)
+    client.session(mutations.TARGET, "other", channels=3)
+    client.session(mutations.TARGET, channels=3)
     with raw.stream(server) as stream:
-        for index in range(len(nonsense.examples(""))):
-            call = pb.Call(**nonsense.examples(f"id{index}")[index])
+        for index in range(len(mutations.examples(""))):
+            call = pb.Call(**mutations.examples(f"id{index}")[index])
             assert stream.ask(call).failure.message == ""
-    client.model(nonsense.VICTIM).delete()
+    client.model(mutations.TARGET).delete()
 
 
 @pytest.mark.parametrize("kind", raw.CHANNELS)

@@ -1,4 +1,4 @@
-"""Sending nonsense to every RPC, unary and streamed, and watching what it does to the server."""
+"""A fuzzer that sends mutated requests to every RPC, unary and streamed, and watches the server."""
 
 import contextlib
 import random
@@ -9,32 +9,32 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from bnserve_protos import v1 as pb
-from tests.faults import nonsense, raw
-from tests.faults.rpcs import INFERENCE, METHODS
-from tests.servers import wait_until
-from tests.unary import tensors_in
+from testing.clients import tensors_in
+from testing.faults import mutations, raw
+from testing.faults.rpcs import INFERENCE, METHODS
+from testing.servers import wait_until
 
 FLAGS = {"memory_budget": "256MiB", "max_channels": 4096, "stall_seconds": 2}
-"""Small enough that a spoilt size is refused, where a default would have it allocated."""
+"""Small enough that a mutated size is refused, where a default would have it allocated."""
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
-_ORDERLY = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION"}
-_ORDERLY |= {"RESOURCE_EXHAUSTED", "SYNC_TIMEOUT", "RETRY_EXPIRED"}
+_EXPECTED_CODES = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION"}
+_EXPECTED_CODES |= {"RESOURCE_EXHAUSTED", "SYNC_TIMEOUT", "RETRY_EXPIRED"}
 _CALLS_A_STREAM, _UNARY_AT_ONCE = 40, 10
 _HANG_SECONDS = 60
 
 
 def run(server, messages, seed=0):
-    """Go on until so many messages are refused. Returns what went wrong, and a tally of codes."""
+    """Fuzz `server` until it has refused `messages`. Return the problems, and a tally of codes."""
     with server.connect() as client, raw.channel(server) as channel:
         bystander = client.session("bystander", channels=3)
         bystander.observe(np.arange(12.0).reshape(4, 3))
-        before, barrage = repr(bystander.state()), _Barrage(channel, random.Random(seed))
-        while refused(barrage.codes) < messages and server.process.poll() is None:
-            barrage.volley()
-        problems = barrage.problems
+        before, fuzzer = repr(bystander.state()), _Fuzzer(channel, random.Random(seed))
+        while refused(fuzzer.codes) < messages and server.process.poll() is None:
+            fuzzer.send_round()
+        problems = fuzzer.problems
         if server.process.poll() is not None:
-            return [*problems, "the server died"], barrage.codes
+            return [*problems, "the server died"], fuzzer.codes
         if repr(bystander.state()) != before:
             problems.append("the bystander changed")
         for entry in client.models():
@@ -42,11 +42,11 @@ def run(server, messages, seed=0):
             problems += [f"poisoned: {state}" for state in states if not _is_sound(state)]
     wait_until(lambda: raw.reserved(server) == 0)
     errors = [event for event in server.events() if event["level"] == "error"]
-    return problems + [event.get("traceback", str(event)) for event in errors], barrage.codes
+    return problems + [event.get("traceback", str(event)) for event in errors], fuzzer.codes
 
 
 def refused(codes):
-    """A spoilt request may still be a valid one, and those do not count."""
+    """Count the refusals among `codes`. A mutated request may still be a valid one."""
     return codes.total() - codes["OK"]
 
 
@@ -55,20 +55,20 @@ def _is_sound(state):
     return np.isfinite(vectors).all() and min(np.min(state.variance), np.min(state.count)) >= 0
 
 
-class _Barrage:
-    def __init__(self, channel, chance):
+class _Fuzzer:
+    def __init__(self, channel, rng):
         self.problems, self.codes = [], Counter()
-        self._channel, self._random = channel, chance
-        self._examples = [pb.Call(**fields) for fields in nonsense.examples("id")]
+        self._channel, self._random = channel, rng
+        self._examples = [pb.Call(**fields) for fields in mutations.examples("id")]
         self._repair = next(call for call in self._examples if call.HasField("set_model"))
         self._unary = {method.request: channel.unary_unary(method.path) for method in METHODS}
         self._unary |= {method.request: channel.unary_unary(method.path) for method in INFERENCE}
 
-    def volley(self):
+    def send_round(self):
         self._stream()
         requests = [_request(self._call()) for _ in range(_UNARY_AT_ONCE)]
-        for request in self._random.choices(nonsense.inference_examples(), (1, 1, 6, 6), k=2):
-            nonsense.spoil(request, self._random)
+        for request in self._random.choices(mutations.inference_examples(), (1, 1, 6, 6), k=2):
+            mutations.mutate(request, self._random)
             requests.append(request)
         for request, future in [(request, self._send_unary(request)) for request in requests]:
             self._note(future.code().name, future.details(), request)
@@ -82,21 +82,21 @@ class _Barrage:
         if hasattr(request, "sync") and request.HasField("sync"):
             request.sync.group = id
         for _ in range(self._random.choice([1, 1, 1, 2, 3])):
-            nonsense.spoil(request, self._random)
-        _hurry(request)
+            mutations.mutate(request, self._random)
+        _shorten_sync_timeout(request)
         return call
 
     def _send_unary(self, request):
         data = request.SerializeToString()
         if self._random.random() < 0.3:
-            data = self._garbled(request)
+            data = self._mutated_bytes(request)
         return self._unary[request.DESCRIPTOR].future(data, timeout=_HANG_SECONDS)
 
     def _stream(self):
         kind = self._random.choice(raw.CHANNELS)
         with raw.RawStream(self._channel, kind, timeout=_HANG_SECONDS) as stream:
             memory = stream.shared_memory()
-            # Earlier nonsense may rightly have deleted the victim, or changed its channels.
+            # Earlier requests may rightly have deleted the target, or changed its channels.
             assert not stream.ask(self._repair).HasField("failure")
             calls = {id: self._call() for id in range(1, _CALLS_A_STREAM + 1)}
             writer = self._random.randbytes(16)
@@ -105,7 +105,7 @@ class _Barrage:
                 if self._random.random() < 0.3:
                     call.write.writer, call.write.number = writer, id
                     if self._random.random() < 0.5:
-                        nonsense.spoil(call.write, self._random)
+                        mutations.mutate(call.write, self._random)
                 chunks = self._detach(call, memory) if self._random.random() < 0.6 else []
                 stream.send(call)
                 for chunk in chunks:
@@ -115,7 +115,7 @@ class _Barrage:
                 call = calls.pop(reply.id, None)
                 self._note(_CODES[reply.failure.code], reply.failure.message, call)
             last = pb.StreamRequest(calls=[self._call()], release=[b"none"], shared_bytes=1)
-            stream.send_bytes(self._garbled(last))
+            stream.send_bytes(self._mutated_bytes(last))
             stream.hang_up()
             code, text = stream.ending()
         self._note(code.name, text, last)
@@ -139,18 +139,18 @@ class _Barrage:
             call.output.size = 96
             call.output.shared_offset = offset - self._random.choice([0, 0, 1, 250, 256])
         if call.attachments and self._random.random() < 0.4:
-            nonsense.spoil(self._random.choice([*call.attachments, call.output]), self._random)
+            mutations.mutate(self._random.choice([*call.attachments, call.output]), self._random)
         if chunks and self._random.random() < 0.1:
-            chunks[-1] = nonsense.garble(chunks[-1], self._random)
+            chunks[-1] = mutations.mutate_bytes(chunks[-1], self._random)
         return chunks
 
-    def _garbled(self, message):
-        """Bytes that, if they parse at all, start no long wait for other ranks."""
-        data = nonsense.garble(message.SerializeToString(), self._random)
+    def _mutated_bytes(self, message):
+        """Return `message` as mutated bytes that, if they parse, start no long wait for ranks."""
+        data = mutations.mutate_bytes(message.SerializeToString(), self._random)
         with contextlib.suppress(DecodeError):
             parsed = type(message).FromString(data)
             requests = map(_request, parsed.calls) if hasattr(parsed, "calls") else [parsed]
-            if sum(map(_hurry, requests)):
+            if sum(map(_shorten_sync_timeout, requests)):
                 return parsed.SerializeToString()
         return data
 
@@ -158,7 +158,7 @@ class _Barrage:
         code = "SYNC_TIMEOUT" if "timed out waiting for rank" in (text or "") else code
         code = "RETRY_EXPIRED" if "first sent too long ago" in (text or "") else code
         self.codes[code] += 1
-        if code not in _ORDERLY:
+        if code not in _EXPECTED_CODES:
             self.problems.append(f"{code} ({text}) for {str(message)[:2000]}")
 
 
@@ -166,8 +166,8 @@ def _request(call):
     return getattr(call, call.WhichOneof("request") or "open")
 
 
-def _hurry(request):
-    """A rank of a larger group would rightly wait. Returns whether its timeout was shortened."""
+def _shorten_sync_timeout(request):
+    """Keep a synced request from waiting for other ranks. Return whether it would have."""
     if waits := hasattr(request, "sync") and request.sync.size > 1:
         request.sync.timeout = 0.001
     return waits

@@ -1,0 +1,1 @@
+"""Tools that inject faults into real servers, and checkers of what their clients then saw."""
