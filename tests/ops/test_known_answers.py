@@ -1,8 +1,8 @@
 """Figures from the test suites of libnd4j, SINGA, TensorFlow and ONNX."""
 
 import importlib
-import json
-from pathlib import Path
+import tomllib
+from importlib import resources
 
 import numpy as np
 import onnx
@@ -11,12 +11,7 @@ from onnx.backend.test.case import node
 
 from bnserve.ops import caffe2, nd4j, singa, tensorflow
 
-FIGURES = Path(__file__).parents[3] / "shared/cases/known_answers.json"
-CASES = (
-    [pytest.param(case, id=case["id"]) for case in json.loads(FIGURES.read_text())]
-    if FIGURES.exists()
-    else [pytest.param(None, marks=pytest.mark.skip(reason=f"needs {FIGURES.name}"))]
-)
+CASES = tomllib.loads((resources.files("testing") / "known_answers.toml").read_text())
 
 
 def run_tensorflow(client, model, args, x, mean, variance, gamma, beta):
@@ -45,25 +40,25 @@ def run_singa(client, model, args, x, gamma, beta, running_mean, running_varianc
 
 
 def run_nd4j(client, model, args, **inputs):
-    options = {"epsilon": args["epsilon"], "axes": None if args["axes_defaulted"] else args["axes"]}
+    options = {"epsilon": args["epsilon"], "axes": args.get("axes")}
     if "dy" in inputs:
         return nd4j.batchnorm_bp(client, **inputs, **options)._asdict()
     return {"y": nd4j.batchnorm(client, **inputs, **options)}
 
 
 def arrays(tensors, dtype):
-    return {name: np.array(t["values"], dtype).reshape(t["shape"]) for name, t in tensors.items()}
+    return {name: np.array(values, dtype) for name, values in tensors.items()}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_an_operator_gives_the_figures_of_its_own_test_suite(any_client, model, case, dtype):
-    run = {"tensorflow": run_tensorflow, "singa": run_singa, "nd4j": run_nd4j}[case["system"]]
+    run = {"tensorflow": run_tensorflow, "singa": run_singa, "nd4j": run_nd4j}[case["framework"]]
 
-    outputs = run(any_client, model, case["args"], **arrays(case["inputs"], dtype))
+    outputs = run(any_client, model, case["options"], **arrays(case["inputs"], dtype))
 
-    for name, expected in arrays(case["expected"], dtype).items():
-        np.testing.assert_allclose(outputs[name], expected, 0, case["atol"], strict=True)
+    for name, expected in arrays(case["outputs"], dtype).items():
+        np.testing.assert_allclose(outputs[name], expected, 0, case["tolerance"], strict=True)
 
 
 @pytest.fixture(scope="module")
