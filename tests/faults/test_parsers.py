@@ -52,7 +52,7 @@ def test_frames_are_read_as_protobuf_reads_them(chance):
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 16383, 16384, 1 << 21])
 def test_frames_are_written_as_protobuf_writes_them(chance, size):
     chunk, call = chance.randbytes(size), pb.Call(moments={"x": {"data": bytes(size)}})
-    data = frames.pack([frames.item(call.SerializeToString())], memoryview(chunk))
+    data = frames.pack(frames.item(call.SerializeToString()), memoryview(chunk))
     assert pb.StreamRequest.FromString(data) == pb.StreamRequest(chunk=chunk, calls=[call])
 
 
@@ -74,26 +74,16 @@ def test_a_tensor_is_exactly_its_bytes_or_is_refused(chance):
     assert 3000 < taken < 9000
 
 
-def test_a_client_opens_only_the_shared_memory_that_was_named(chance, tmp_path):
-    segment = shared_memory.Segment(4096)
-    unsealed = os.memfd_create(segment.offer.name)
-    with contextlib.closing(segment), (tmp_path / "file").open("wb") as file, os.fdopen(unsealed):
-        fds = [unsealed, file.fileno(), segment.offer.fd, segment.offer.requests.fd, -1, 2**40]
-        for _ in range(300):
-            offer = pb.SharedMemory()
-            offer.CopyFrom(segment.offer)
-            part = chance.choice([offer, offer.requests, offer.responses])
-            if chance.random() < 0.7:
-                part.fd = chance.choice(fds)
-            elif part is offer:
-                offer.name = chance.choice(["", "bnserve-", "../file", offer.name[:-1]])
-            else:
-                part.inode += 1
-            if offer != segment.offer:
-                with pytest.raises(OSError, match=r"shared memory|/proc/"):
-                    shared_memory.attach(offer)
-        for end in shared_memory.attach(segment.offer):
-            end.close()
+def test_a_client_maps_only_shared_memory_that_is_sealed(tmp_path):
+    with contextlib.closing(shared_memory.Segment(4096)) as segment:
+        segment.memory[:2] = b"bn"
+        with shared_memory.attach(os.dup(segment.fd)) as memory:
+            assert (len(memory), memory[:2]) == (4096, b"bn")
+        with pytest.raises(PermissionError):
+            os.ftruncate(segment.fd, 0)
+    (file := tmp_path / "file").write_bytes(bytes(4096))
+    with pytest.raises(OSError, match=r"not sealed|Invalid argument"):
+        shared_memory.attach(os.open(file, os.O_RDWR))
 
 
 def test_checkpoint_keys_give_their_layer_whatever_it_is_called(chance):
