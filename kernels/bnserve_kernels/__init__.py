@@ -2,8 +2,8 @@
 
 from bnserve_kernels.batchnorm import backward, forward, gradient_sums, moments, moments_backward
 from bnserve_kernels.errors import Error, InvalidArgument
+from bnserve_kernels.machine import get_threads, set_threads
 from bnserve_kernels.results import Gradients, GradientSums, Moments, Normalized
-from bnserve_kernels.threads import get_threads, set_threads
 
 __all__ = [
     "Error",

@@ -28,7 +28,7 @@ _ACCEPTED = frozenset(FLOATS + INTEGERS)
 
 
 def as_array(name: str, value: TensorLike) -> Array:
-    """`value` as an array of an accepted dtype in native byte order, copied only if it must be."""
+    """Convert `value` to a NumPy array of an accepted dtype, copying only where it must."""
     if type(value) is np.ndarray and value.dtype in _ACCEPTED:
         return value
     if isinstance(value, np.ma.MaskedArray):
@@ -44,12 +44,12 @@ def as_array(name: str, value: TensorLike) -> Array:
 
 
 def result_dtype(dtype: DType) -> DType:
-    """The dtype of y and dx for an x of `dtype`."""
+    """Return the dtype of y and dx for an x of `dtype`."""
     return dtype if dtype in FLOATS else FLOAT32
 
 
 def working_dtype(*dtypes: DType) -> DType:
-    """The narrowest float that the kernels can read all of `dtypes` as without losing digits."""
+    """Return the narrowest float in which the kernels can read all `dtypes` without loss."""
     if dtypes[0] in FLOATS and len(set(dtypes)) == 1:
         return dtypes[0]
     narrow = all(dtype.itemsize <= 2 or dtype == FLOAT32 for dtype in dtypes)

@@ -12,23 +12,29 @@ import numpy as np
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, TensorLike
-from bnserve_kernels.batch import Batch
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.device import DeviceName, shortcut
+from bnserve_kernels.device import Batch, DeviceName, load
 from bnserve_kernels.errors import invalid
+from bnserve_kernels.job import (
+    FROZEN_GRADIENT,
+    GRADIENT_SUMS,
+    INPUT_GRADIENT,
+    MOMENTS,
+    NORMALIZE,
+    Job,
+)
 from bnserve_kernels.results import Gradients, GradientSums, Moments, Normalized
 
 
 def moments(
     x: TensorLike, *, axes: Axes = 1, mask: TensorLike | None = None, device: DeviceName = "cpu"
 ) -> Moments:
-    """The count, mean and variance of each channel."""
+    """Compute the count, mean and biased variance of each channel."""
     if mask is None:
-        quick: Moments | None = shortcut(device).moments(x, axes)
-        if quick is not None:
-            return quick
-    batch = Batch(device, x, axes, mask)
-    return Moments(*batch.device.moments(batch))
+        result: Moments | None = load(device).fastpath.moments(x, axes)
+        if result is not None:
+            return result
+    return _moments(Batch(device, x, axes, mask))
 
 
 def forward(
@@ -45,25 +51,35 @@ def forward(
     out: TensorLike | None = None,
     device: DeviceName = "cpu",
 ) -> Normalized:
-    """y = (x − mean)·inv_std·scale + bias, from the given statistics or else the batch's own."""
+    """Normalize x with the given statistics, or else with the batch's own.
+
+    y = (x − mean)·inv_std·scale + bias
+    """
     if (mean is None) != (variance is None):
-        raise invalid("mean and variance", "both or neither", "only one")
+        raise invalid(
+            "mean and variance", "both or neither", "only variance" if mean is None else "only mean"
+        )
     if mask is None and out is None:
-        quick: Normalized | None = shortcut(device).forward(
+        result: Normalized | None = load(device).fastpath.forward(
             x, axes, mean, variance, scale, bias, epsilon, epsilon_outside
         )
-        if quick is not None:
-            return quick
+        if result is not None:
+            return result
     batch = Batch(device, x, axes, mask)
     kernels, layout = batch.device, batch.layout
     scale, bias = batch.optional("scale", scale), batch.optional("bias", bias)
-    eps = checks.number("epsilon", epsilon), epsilon_outside
+    eps = checks.number("epsilon", epsilon), bool(epsilon_outside)
     y = kernels.output(layout, out, batch.x)
-    if mean is None:
-        count, mean, variance, inv_std = kernels.forward(batch, scale, bias, eps, y)
-    else:
-        count, mean, variance = 0, batch.vector("mean", mean), batch.vector("variance", variance)
-        inv_std = kernels.normalize(batch, mean, variance, scale, bias, eps, y)
+    if mean is not None:
+        mean, variance = batch.vector("mean", mean), batch.vector("variance", variance)
+    job = Job(
+        MOMENTS | NORMALIZE if mean is None else NORMALIZE,
+        batch.x, None, batch.mask, y, mean, variance, scale, bias, *eps,
+    )  # fmt: skip
+    results = kernels.run(layout, job)
+    if mean is not None:
+        results = [0, mean, variance, results[1]]
+    count, mean, variance, inv_std = results
     return Normalized(kernels.deliver(layout, y, out), mean, variance, inv_std, count)
 
 
@@ -79,11 +95,15 @@ def gradient_sums(
     mask: TensorLike | None = None,
     device: DeviceName = "cpu",
 ) -> GradientSums:
-    """One shard's dscale and dbias."""
+    """Compute one shard's dscale and dbias, to be added to those of the other shards."""
     batch = Batch(device, x, axes, mask, _required("dy", dy))
     mean, variance = batch.vector("mean", mean), batch.vector("variance", variance)
-    eps = checks.number("epsilon", epsilon), epsilon_outside
-    return GradientSums(*batch.device.gradient_sums(batch, mean, variance, eps))
+    eps = checks.number("epsilon", epsilon), bool(epsilon_outside)
+    job = Job(
+        GRADIENT_SUMS,
+        batch.x, batch.dy, batch.mask, None, mean, variance, None, None, *eps,
+    )  # fmt: skip
+    return GradientSums(*batch.device.run(batch.layout, job))
 
 
 def backward(
@@ -103,7 +123,7 @@ def backward(
     out: TensorLike | None = None,
     device: DeviceName = "cpu",
 ) -> Gradients:
-    """The gradients of a Forward that normalized x with `mean` and `variance`.
+    """Compute the gradients of a Forward that normalized x with `mean` and `variance`.
 
     With `training` those are the batch's own, and dx takes their dependence on x into account.
     Without it they are constants, and get gradients of their own.
@@ -112,30 +132,42 @@ def backward(
     `recenter` measures dx's last term from the batch's own mean, whatever `mean` is (libnd4j).
     """
     if training and not recenter and mask is out is sums is None:
-        quick: Gradients | None = shortcut(device).backward(
+        result: Gradients | None = load(device).fastpath.backward(
             x, dy, mean, variance, axes, scale, epsilon, epsilon_outside
         )
-        if quick is not None:
-            return quick
+        if result is not None:
+            return result
     batch = Batch(device, x, axes, mask, _required("dy", dy))
     kernels, layout = batch.device, batch.layout
     mean, variance = batch.vector("mean", mean), batch.vector("variance", variance)
     scale = batch.optional("scale", scale)
-    eps = checks.number("epsilon", epsilon), epsilon_outside
+    eps = checks.number("epsilon", epsilon), bool(epsilon_outside)
     dx = kernels.output(layout, out, batch.x, batch.dy)
+    job = Job(
+        GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT),
+        batch.x, batch.dy, batch.mask, dx, mean, variance, scale, None, *eps,
+    )  # fmt: skip
     if sums is None and not recenter:
-        vectors = kernels.backward(batch, mean, variance, scale, eps, training, dx)
+        _, *vectors = kernels.run(layout, job)
         return Gradients(kernels.deliver(layout, dx, out), *vectors)
 
     if not training:
         raise invalid("training", "True with sums or recenter", training)
     if sums is None:
-        count, dscale, dbias = kernels.gradient_sums(batch, mean, variance, eps)
+        count, dscale, dbias = kernels.run(layout, job._replace(operation=GRADIENT_SUMS, out=None))
     else:
         count = checks.count("sums.count", sums.count, layout.channel_shape)
         dscale, dbias = batch.vector("dscale", sums.dscale), batch.vector("dbias", sums.dbias)
-    center = kernels.moments(batch)[1] if recenter else mean
-    kernels.input_gradient(batch, center, variance, scale, eps, (count, dscale, dbias), dx)
+    values, counts = (count, None) if isinstance(count, int) else (0, count)
+    job = job._replace(
+        operation=INPUT_GRADIENT,
+        mean=_moments(batch).mean if recenter else mean,
+        dscale=dscale,
+        dbias=dbias,
+        values=values,
+        counts=counts,
+    )
+    kernels.run(layout, job)
     return Gradients(kernels.deliver(layout, dx, out), dscale, dbias)
 
 
@@ -149,10 +181,13 @@ def moments_backward(
     out: TensorLike | None = None,
     device: DeviceName = "cpu",
 ) -> Array:
-    """dx = (dmean + 2·x·dmean_square) / count."""
+    """Compute the gradient of x from those of its channels' means and mean squares.
+
+    dx = (dmean + 2·x·dmean_square) / count
+    """
     batch = Batch(device, x, axes, mask)
     kernels, layout = batch.device, batch.layout
-    count = layout.outer * layout.inner if mask is None else kernels.moments(batch)[0]
+    count = layout.outer * layout.inner if mask is None else _moments(batch).count
     weight = 1.0 / np.maximum(count, 1)
     scale = batch.vector(
         "scale", np.asarray(batch.vector("dmean_square", dmean_square)) * 2 * weight
@@ -161,9 +196,13 @@ def moments_backward(
     mean = batch.vector("mean", np.zeros(layout.channel_shape))
     variance = batch.vector("variance", np.ones(layout.channel_shape))
     dx = kernels.output(layout, out, batch.x)
-    kernels.normalize(batch, mean, variance, scale, bias, (0.0, False), dx)
+    kernels.run(layout, Job(NORMALIZE, batch.x, None, batch.mask, dx, mean, variance, scale, bias))
     result: Array = kernels.deliver(layout, dx, out)
     return result
+
+
+def _moments(batch: Batch) -> Moments:
+    return Moments(*batch.device.run(batch.layout, Job(MOMENTS, batch.x, None, batch.mask)))
 
 
 def _required(name: str, value: TensorLike | None) -> TensorLike:

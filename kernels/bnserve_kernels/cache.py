@@ -1,23 +1,48 @@
-"""Where compiled kernels are kept."""
+"""The disk cache of compiled kernels, which the processes of one machine share."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
-from bnserve_kernels import formulas
+_SHARED_SOURCES = "arrays.py", "formulas.py", "job.py", "machine.py"
+"""The modules outside a back end whose code or constants are compiled into its kernels."""
 
 
 def folder_for(back_end: Path, *toolchain: object) -> Path:
-    """One folder for each version of the sources and each toolchain, so that none goes stale."""
+    """Name the folder for this version of the sources and this toolchain, so none goes stale."""
     build = hashlib.sha256(repr(toolchain).encode())
-    for source in [Path(formulas.__file__), *sorted(back_end.rglob("*.py"))]:
+    for source in [
+        *map(Path(__file__).with_name, _SHARED_SOURCES),
+        *sorted(back_end.rglob("*.py")),
+    ]:
         build.update(source.read_bytes())
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir()
     return Path(root, "bnserve", build.hexdigest()[:20])
+
+
+@contextlib.contextmanager
+def lock_if_missing(path: Path) -> Iterator[None]:
+    """Let one process at a time try to make `path`. The others wait, and then find it made.
+
+    The lock ends with its holder. In a folder that cannot be written there is none.
+    """
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context(path.with_suffix(".lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                # Closing the file would not unlock it if a child had been forked meanwhile.
+                held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+                if path.exists():
+                    held.close()
+        yield
 
 
 def read(path: Path) -> bytes | None:

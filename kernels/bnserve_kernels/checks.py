@@ -29,8 +29,8 @@ Axes: TypeAlias = int | Sequence[int]
 
 
 def integers(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
-    """One integer or several, as a tuple."""
-    several = value if isinstance(value, Sequence) or np.ndim(value) else (value,)
+    """Convert one integer or several to a tuple."""
+    several = value if isinstance(value, (tuple, Sequence)) or np.ndim(value) else (value,)
     try:
         return tuple(map(operator.index, several))  # type: ignore[arg-type]
     except TypeError:
@@ -38,7 +38,7 @@ def integers(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def kept_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
-    """`axes` counted from the front, in increasing order."""
+    """Check `axes` against a shape, and return them counted from the front, in increasing order."""
     given, rank = integers("axes", axes), len(shape)
     if not all(-rank <= axis < rank for axis in given):
         raise invalid("axes", f"axes of x, which has rank {rank} and shape {shape}", axes)
@@ -49,7 +49,7 @@ def kept_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
 
 
 def number(name: str, value: float, at_most: float = math.inf) -> float:
-    """A finite float from 0 to `at_most`."""
+    """Check that `value` is a finite number from 0 to `at_most`, and return it as a float."""
     try:
         if 0.0 <= value <= at_most and value < math.inf:
             return float(value)
@@ -60,13 +60,13 @@ def number(name: str, value: float, at_most: float = math.inf) -> float:
 
 
 def vector_shape(name: str, shape: Shape, channels: Shape) -> None:
-    """A per-channel vector has the shape of the kept axes, or is that shape flattened."""
+    """Check that a per-channel vector has the shape of the kept axes, or that shape flattened."""
     if shape != channels and shape != (math.prod(channels),):
         raise invalid(name, f"shape {channels}, one value for each channel", f"shape {shape}")
 
 
 def vector(name: str, value: TensorLike, channels: Shape) -> Vector:
-    """`value` as a contiguous, aligned float64 array of shape `channels`."""
+    """Convert `value` to a contiguous, aligned float64 array of shape `channels`."""
     usual = type(value) is ndarray and (value.dtype is FLOAT64 or value.dtype is FLOAT32)
     array: Vector = value if usual else as_array(name, value)
     if array.shape != channels:
@@ -78,7 +78,7 @@ def vector(name: str, value: TensorLike, channels: Shape) -> Vector:
 
 
 def count(name: str, value: TensorLike, channels: Shape) -> Count:
-    """A number of values from 0 to `MAX_COUNT`: one for all channels, or one for each."""
+    """Check a count from 0 to `MAX_COUNT`, which is one for all channels or one for each."""
     if type(value) is int and 0 <= value <= MAX_COUNT:
         return value
     counts = np.asarray(value)
@@ -91,7 +91,7 @@ def count(name: str, value: TensorLike, channels: Shape) -> Count:
 
 
 def not_negative(name: str, values: Array) -> None:
-    """NaN passes: it is what the maths gives for a batch that is not finite."""
+    """Refuse negative values. NaN passes, as it is the variance of a batch that is not finite."""
     if (values < 0).any():
         raise invalid(name, "values ≥ 0", np.nanmin(values))
 
@@ -110,7 +110,7 @@ def mask(dtype: DType, shape: Shape, x_shape: Shape) -> None:
 
 
 def out(array: object, shape: Shape, dtype: DType) -> Array:
-    """A caller's host buffer for y or dx."""
+    """Check a caller's host array for y or dx, and return it."""
     if not isinstance(array, np.ndarray):
         raise invalid("out", "a NumPy array", type(array).__name__)
     same_shape("out", array.shape, shape)

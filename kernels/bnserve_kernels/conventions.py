@@ -21,7 +21,7 @@ MAX_RANK = 64
 
 
 class Overrides(TypedDict, total=False):
-    """Departures from a convention. None is the same as leaving one out."""
+    """The settings that a caller may choose in place of a convention's. None means unchosen."""
 
     axes: Axes | None
     epsilon: float | None
@@ -50,14 +50,14 @@ class Settings:
         return tuple(range(1, rank)) if self.axes is None else self.axes
 
     def layout_for(self, x: Array, axes: Axes | None = None) -> Layout:
-        """The layout of a batch for this layer, checked."""
+        """Return the layout of a batch, having checked that it has this layer's channels."""
         kept = self.axes_for(x.ndim) if axes is None else checks.integers("axes", axes)
         layout = layout_of(x.shape, x.strides, x.dtype, kept)
         self.require_channels(layout)
         return layout
 
     def require_channels(self, layout: Layout) -> None:
-        """A tensor's kept axes must have the layer's channels, which may be listed flat."""
+        """Check that a tensor's kept axes have the layer's channels, which may be listed flat."""
         if self.channels != layout.channel_shape and self.channels != (layout.channels,):
             expected = f"the session's {self.channels} channels on axes {layout.axes}"
             raise invalid("x", expected, f"{layout.channel_shape} in shape {layout.shape}")
@@ -81,7 +81,7 @@ Choices: TypeAlias = dict[str, Any]
 
 
 def chosen(**given: Any) -> Choices:
-    """The settings among `given` that are not None, each checked and in its one spelling."""
+    """Check the settings in `given` that are not None, and return them in canonical form."""
     choices = {name: value for name, value in given.items() if value is not None}
     for name, value in choices.items():
         if name == "convention":
@@ -114,7 +114,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def possible_axes(axes: Axes) -> tuple[int, ...]:
-    """`axes`, checked as far as they can be without a tensor."""
+    """Check `axes` as far as is possible without a tensor, and return them as a tuple."""
     kept = checks.integers("axes", axes)
     if len(set(kept)) != len(kept) or any(abs(axis) > MAX_RANK for axis in kept):
         raise invalid("axes", "distinct axes that an array can have", axes)
@@ -122,7 +122,7 @@ def possible_axes(axes: Axes) -> tuple[int, ...]:
 
 
 def create(choices: Choices) -> Settings:
-    """The settings of a new layer. `choices` must hold its channels."""
+    """Make the settings of a new layer. `choices` must hold its channels."""
     base = CONVENTIONS[choices.get("convention", "onnx")]
     if base.convention == "running":
         base = dataclasses.replace(base, axes=tuple(range(-len(choices["channels"]), 0)))
@@ -130,6 +130,7 @@ def create(choices: Choices) -> Settings:
 
 
 def change(settings: Settings, choices: Choices) -> Settings:
+    """Return `settings` with `choices` applied."""
     changed = dataclasses.replace(settings, **choices)
     channels, axes = changed.channels, changed.axes
     if axes is not None and len(channels) not in (len(axes), 1):
@@ -138,7 +139,7 @@ def change(settings: Settings, choices: Choices) -> Settings:
 
 
 def differences(settings: Settings, choices: Choices) -> list[str]:
-    """Where `choices` contradict `settings`, in words."""
+    """Describe each way in which `choices` contradict `settings`."""
     return [
         f"{name} is {getattr(settings, name)!r}, not {value!r}"
         for name, value in choices.items()
@@ -147,7 +148,7 @@ def differences(settings: Settings, choices: Choices) -> list[str]:
 
 
 def _same(one: object, other: object) -> bool:
-    """An ε that has been through float32, or a decay written 1 − 0.9, is the same setting."""
+    """Compare two settings, allowing for an ε that was a float32 or a decay written 1 − 0.9."""
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=1e-7)
     return one == other

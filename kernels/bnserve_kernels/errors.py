@@ -16,7 +16,7 @@ from typing import Self
 
 
 class Error(Exception):
-    """The root of the tree. `reason` is a stable name for the cause, for programs to test."""
+    """The base of all bnserve's errors. `reason` names the cause, for programs to test."""
 
     reason = "INTERNAL"
 
@@ -26,7 +26,7 @@ class Error(Exception):
             self.reason = reason
 
     def copy(self) -> Self:
-        """The same error with no traceback, which would hold on to its frames' tensors."""
+        """Copy the error without its traceback, which would hold on to its frames' tensors."""
         return type(self)(str(self), self.reason)
 
 
@@ -67,5 +67,5 @@ class PermissionDenied(Error):
 
 
 def invalid(name: str, expected: str, got: object) -> InvalidArgument:
-    """The one wording for a bad argument: its name, what was expected and what came."""
+    """Make the error for a bad argument from its name, what was expected and what came."""
     return InvalidArgument(f"{name}: expected {expected}, got {str(got)[:200]}")

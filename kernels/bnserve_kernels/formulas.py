@@ -18,7 +18,7 @@ Number = TypeVar("Number", float, Vector)
 def moments_from_sums(
     count: float, shift: float, total: float, squares: float
 ) -> tuple[float, float]:
-    """(mean, variance) from Σ(x − shift) and Σ(x − shift)². A channel with no values has zeros."""
+    """Return (mean, variance) from Σ(x − shift) and Σ(x − shift)², or zeros for no values."""
     if count == 0:
         return 0.0, 0.0
     offset = total / count
@@ -33,7 +33,7 @@ def inv_std(variance: float, epsilon: float, epsilon_outside: bool) -> float:
 
 
 def inv_root(variance: float, inv_std: float, epsilon_outside: bool) -> float:
-    """1 over the square root in `inv_std`, so that ∂inv_std/∂variance = −½·inv_std²·inv_root.
+    """Return 1 over the square root in `inv_std`: ∂inv_std/∂variance = −½·inv_std²·inv_root.
 
     With ε outside, the root has no derivative at 0; every x − mean is 0 there, and so is the term.
     """
@@ -45,7 +45,7 @@ def inv_root(variance: float, inv_std: float, epsilon_outside: bool) -> float:
 def input_gradient(
     count: float, gain: float, inv_root: float, dscale: float, dbias: float
 ) -> tuple[float, float]:
-    """(b, c) of dx where the statistics are the batch's own. `gain` is scale·inv_std, and is a."""
+    """Return dx's (b, c) where the statistics are the batch's own. `gain`, scale·inv_std, is a."""
     if count == 0:
         return 0.0, 0.0
     return -gain * (dscale / count) * inv_root, -gain * (dbias / count)
@@ -54,14 +54,14 @@ def input_gradient(
 def statistics_gradient(
     gain: float, inv_root: float, dscale: float, dbias: float
 ) -> tuple[float, float]:
-    """(dmean, dvariance) where the statistics were given."""
+    """Return (dmean, dvariance) for statistics that were given."""
     return -gain * dbias, -0.5 * gain * dscale * inv_root
 
 
 def merge(
     mean: Number, variance: Number, other_mean: Number, other_variance: Number, share: Number
 ) -> tuple[Number, Number]:
-    """Chan's formula: the moments of two groups, of which the other holds `share` of the values."""
+    """Merge two groups' moments by Chan's formula. The other holds `share` of the values."""
     gap = other_mean - mean
     step, rest = gap * share, 1.0 - share
     return mean + step, variance * rest + other_variance * share + step * (gap * rest)

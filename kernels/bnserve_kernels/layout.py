@@ -29,7 +29,7 @@ class Layout:
     result_order: Order
     """x's own memory order, which differs from `order` where that splits the kept axes."""
     strides: Shape | None
-    """Those of a dense array in `order`, or None for plain C order, which NumPy makes quicker."""
+    """The strides of a dense array in `order`, or None for C order, which NumPy makes quicker."""
     native: bool
     """Whether x is already dense in `dtype` and `order`, so that neither it nor y needs a copy."""
 
@@ -38,6 +38,7 @@ class Layout:
 def layout_of(
     shape: Shape, strides: Shape, dtype: DType, axes: int | tuple[int, ...], dy: DType | None = None
 ) -> Layout:
+    """Choose the layout for an x of this shape, strides and dtype, and a dy of dtype `dy`."""
     kept = checks.kept_axes(axes, shape)
     order = result_order = memory_order(shape, strides)
     walked = [axis for axis in order if shape[axis] != 1]
@@ -72,7 +73,7 @@ def layout_of(
 
 @functools.lru_cache(maxsize=4096)
 def memory_order(shape: Shape, strides: Shape) -> Order:
-    """Axes by falling stride. Those whose stride says nothing (size 1, broadcast) stay put."""
+    """Sort the axes by falling stride. Those of size 1, and broadcast ones, stay put."""
     order = list(range(len(shape)))
     telling = [axis for axis in order if shape[axis] > 1 and strides[axis] and 0 not in shape]
     by_stride = sorted(telling, key=lambda axis: -abs(strides[axis]))
@@ -92,7 +93,7 @@ def dense_strides(shape: Shape, order: Order, itemsize: int) -> Shape:
 
 @functools.lru_cache(maxsize=4096)
 def is_dense(shape: Shape, strides: Shape, order: Order, itemsize: int) -> bool:
-    """Whether `strides` pack `shape` in `order` with no gaps."""
+    """Say whether `strides` pack `shape` in `order` with no gaps."""
     wanted = dense_strides(shape, order, itemsize)
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
 
@@ -102,7 +103,7 @@ def empty(shape: Shape, dtype: DType, order: Order) -> Array:
 
 
 def fits(array: Array, dtype: DType, order: Order) -> bool:
-    """Whether a host array is already aligned, of `dtype` and dense in `order`."""
+    """Say whether a host array is already aligned, of `dtype` and dense in `order`."""
     return (
         array.dtype == dtype
         and is_dense(array.shape, array.strides, order, dtype.itemsize)
@@ -111,10 +112,22 @@ def fits(array: Array, dtype: DType, order: Order) -> bool:
 
 
 def arranged(array: Array, dtype: DType, order: Order) -> Array:
-    """A host array itself if it `fits`, and otherwise a copy that does."""
+    """Return a host array itself if it `fits`, and otherwise a copy that does."""
     if fits(array, dtype, order):
         return array
     copy = empty(array.shape, dtype, order)
     with np.errstate(over="ignore"):
         np.copyto(copy, array, casting="unsafe")
     return copy
+
+
+def delivered(layout: Layout, written: Array, out: Array | None) -> Array:
+    """Hand over a host output that is dense in `layout`: in `out`, or as the result should be."""
+    if out is None:
+        if layout.native:
+            return written
+        return arranged(written, layout.result_dtype, layout.result_order)
+    if written is not out:
+        with np.errstate(over="ignore"):
+            np.copyto(out, written, casting="unsafe")
+    return out

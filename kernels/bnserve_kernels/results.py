@@ -15,7 +15,7 @@ Count: TypeAlias = int | NDArray[np.int64]
 
 
 def simplest(count: Count) -> Count:
-    """An int wherever the channels agree."""
+    """Return a count as one int wherever the channels agree."""
     if isinstance(count, int):
         return count
     first = int(count.item(0)) if count.size else 0
@@ -52,7 +52,7 @@ class Moments:
         return Moments(simplest(count), both[0, ...], both[1, ...])
 
     def __radd__(self, start: int) -> "Moments":
-        """So that `sum` works."""
+        """Accept the 0 that `sum` starts from."""
         return self if start == 0 else NotImplemented
 
 
@@ -74,7 +74,7 @@ class Normalized:
 
 @dataclass(slots=True, eq=False)
 class GradientSums:
-    """All that dx needs from the rest of its batch. `a + b` gives the sums over both shards."""
+    """The per-channel sums that dx needs from its whole batch. `a + b` adds two shards'."""
 
     count: Count
     dscale: Vector
@@ -101,7 +101,7 @@ Reduced = TypeVar("Reduced", Moments, GradientSums)
 
 
 def reshaped(reduced: Reduced, shape: Shape) -> Reduced:
-    """In host memory and in `shape`: a session may list flat what a batch has on several axes."""
+    """Bring per-channel results to the host and into `shape`, which a session may list flat."""
     count, first, second = (getattr(reduced, name) for name in reduced.__slots__)
     if isinstance(first, np.ndarray) and first.shape == shape:
         return reduced

@@ -66,6 +66,7 @@ def test_backward_names_the_bad_argument(arguments, message, device):
         kernels.backward(**{"x": X, "dy": X, **STATISTICS, "device": device, **arguments})
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     "operation",
     [

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import bnserve_kernels
 from bnserve_kernels import cache
-from bnserve_kernels.cpu.compile import cache_folder
+from bnserve_kernels.cpu.jit.compile import cache_folder
 from bnserve_kernels.device import load
 
 HERE = Path(__file__).parent
@@ -22,12 +22,26 @@ with numba.core.event.install_recorder("numba:compile") as serving:
     kernels.backward(result.y, result.y, result.mean, result.variance, training=False)
 print(bool(starting.buffer), bool(serving.buffer), result.y[1, 0])
 """
+IMPORT_POOLING = """
+import sys, numba.core.event
+print(flush=True)
+sys.stdin.read()
+with numba.core.event.install_recorder("numba:compile") as recorder:
+    import bnserve_kernels.cpu.pooling
+assert "bnserve_kernels.cpu.launch" not in sys.modules
+functions = [event.data["dispatcher"].py_func for _, event in recorder.buffer if event.is_start]
+print(*(f"{function.__module__}.{function.__name__}" for function in functions))
+"""
 
 
 def start(*arguments, **environment):
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
-        [sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True
+        [sys.executable, *arguments],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -37,10 +51,8 @@ def report(process):
 
 
 def test_the_kernels_are_right_without_avx_or_half_precision_instructions():
-    chosen = "half_precision or magnitude or not_finite or constant or (step and 341)"
-    files = HERE / "test_hard_inputs.py", HERE / "test_shapes.py"
     tests = start(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files,
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "generic_cpu", HERE,
         NUMBA_CPU_NAME="generic", BNSERVE_TEST_DEVICE="cpu",
     )  # fmt: skip
     output = tests.communicate(timeout=250)[0]
@@ -76,3 +88,16 @@ def test_a_cache_file_with_a_block_of_zeros_is_compiled_again(tmp_path):
 
     assert report(start("-c", REPORT, NUMBA_CACHE_DIR=tmp_path)) == ["True", "False", "1.0"]
     assert cache.read(file) is not None
+
+
+def test_processes_that_start_together_compile_each_function_once(tmp_path):
+    processes = [start("-c", IMPORT_POOLING, NUMBA_CACHE_DIR=tmp_path) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+    compiled = [name for process in processes for name in process.stdout.read().split()]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    cached = [file.stem for file in tmp_path.rglob("*.nbc")]
+    assert cached and all(name.startswith("bnserve_kernels.cpu.pooling.") for name in cached)
+    assert [compiled.count(name) for name in cached] == [1] * len(cached)

@@ -17,11 +17,6 @@ from bnserve_kernels.cuda.tiling import variants
 
 HERE = Path(__file__).parent
 H100 = Machine(THREADS, 32, 132, 228 << 10, 80 << 30)
-HARD_INPUTS = (
-    "small_spread or 1e+30 or denormal or overflow and float16_whose or outside_the_range"
-    " or bfloat16_values or not_finite and float32 and nan or empty or one_value or masked_values"
-    " or own_count or ignore_what_x or negative_variance or recenter"
-)
 
 
 def python(*arguments, **environment):
@@ -35,17 +30,11 @@ def python(*arguments, **environment):
     )
 
 
-@pytest.mark.parametrize(
-    ("modules", "chosen"),
-    [
-        (["cuda_arrays", "cuda_schedules"], ""),
-        (["hard_inputs", "arguments", "shapes"], HARD_INPUTS),
-    ],
-    ids=["CUDA tests", "hard inputs"],
-)
-def test_the_real_kernels_pass_on_the_simulator(modules, chosen):
-    files = [HERE / f"test_{module}.py" for module in modules]
-    options = "-q", "-x", "-p", "no:cacheprovider", "-k", chosen
+@pytest.mark.parametrize("marker", ["gpu", "not gpu"], ids=["CUDA tests", "hard inputs"])
+def test_the_real_kernels_pass_on_the_simulator(marker):
+    options = "-q", "-x", "-p", "no:cacheprovider", "-m", f"simulator and {marker}"
+    # This file is left out because it imports the compiler, which the simulator lacks.
+    files = HERE, "--ignore", __file__
     run = python(
         "-m", "pytest", *options, *files, NUMBA_ENABLE_CUDASIM="1", BNSERVE_TEST_DEVICE="cuda"
     )
@@ -89,8 +78,12 @@ def test_a_cache_that_cannot_be_written_costs_only_a_compilation(
     no_gpu_needed, monkeypatch, tmp_path
 ):
     (tmp_path / "file").touch()
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "file"))
-    assert compiler.Cache((9, 0)).cubin(entry(None, THREADS)).startswith(b"\x7fELF")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    compiled, ptx = [], compiler.ptx
+    monkeypatch.setattr(compiler, "ptx", lambda *args: compiled.append(args) or ptx(*args))
+    for _ in range(2):
+        assert compiler.Cache((9, 0)).cubin(entry(None, THREADS)).startswith(b"\x7fELF")
+    assert len(compiled) == 2
 
 
 @pytest.mark.parametrize(

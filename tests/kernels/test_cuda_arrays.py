@@ -15,7 +15,7 @@ from tests.kernels import verify
 from tests.kernels.gpus import SIMULATED, Foreign, on_gpu, opened  # noqa: F401
 from tests.kernels.verify import channels_last, normal, same_bits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("opened")]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulator, pytest.mark.usefixtures("opened")]
 X, DY = normal((6, 4, 8), offset=2), normal((6, 4, 8), seed=1)
 SCALE, BIAS = normal(4, seed=2), normal(4, seed=3)
 
@@ -63,7 +63,7 @@ def test_a_repeated_call_is_not_checked_again_but_a_different_one_is(monkeypatch
         kernels.forward(x, scale=cuda.upload(SCALE[:3]), device="cuda")
     with pytest.raises(InvalidArgument, match="epsilon"):
         kernels.forward(x, scale=scale, epsilon=-1, device="cuda")
-    monkeypatch.delattr(cuda.open_device().__class__.__base__, "arrange")
+    monkeypatch.delattr(cuda.open_device().__class__, "arrange")
     assert_forward(kernels.forward(x, scale=scale, device="cuda").y, X, scale=SCALE)
 
 

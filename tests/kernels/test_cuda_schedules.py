@@ -11,14 +11,14 @@ import pytest
 
 import bnserve_kernels as kernels
 from bnserve_kernels.cuda.arguments import REDUCE, WRITE
-from bnserve_kernels.cuda.plan import plan_for
+from bnserve_kernels.cuda.tiling import configure
 from bnserve_kernels.layout import layout_of
 from testing import reference
 from tests.kernels import verify
 from tests.kernels.gpus import SIMULATED, opened  # noqa: F401
 from tests.kernels.verify import normal, same_bits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("opened")]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulator, pytest.mark.usefixtures("opened")]
 
 SCHEDULES = {
     "one block for a strip": ((5, 3, 1), (5, 8, 1)),
@@ -40,14 +40,14 @@ KERNELS = {
 
 def schedule_of(device, x):
     layout = layout_of(x.shape, x.strides, x.dtype, 1)
-    plan = plan_for(device.runtime.machine, layout, REDUCE | WRITE)
-    if not plan.schedule.together:
-        return "mergers" if plan.schedule.mergers else "no mergers"
-    if plan.schedule.lookahead:
+    config = configure(device.runtime.machine, layout, REDUCE | WRITE)
+    if not config.schedule.together:
+        return "mergers" if config.schedule.mergers else "no mergers"
+    if config.schedule.lookahead:
         return "blocks prefetch"
-    if plan.grid.together == 1:
+    if config.grid.together == 1:
         return "one block for a strip"
-    return "every block merges" if plan.schedule.local else "blocks share the merging"
+    return "every block merges" if config.schedule.local else "blocks share the merging"
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

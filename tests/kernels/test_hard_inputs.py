@@ -18,6 +18,7 @@ def column(values, dtype=np.float32):
     return np.array(values, dtype).reshape(-1, 1)
 
 
+@pytest.mark.simulator
 def test_a_small_spread_about_a_large_mean(device):
     result = kernels.forward(column([9999, 10001] * 4), device=device)
     assert result.variance == 1
@@ -46,6 +47,7 @@ def test_the_first_values_may_be_far_from_the_rest(outliers, dtype, layout, devi
     verify.forward(layout(x), device)
 
 
+@pytest.mark.generic_cpu
 @every_dtype
 @pytest.mark.parametrize("shape", [(262144, 4), (7, 4, 1000)], ids=str)
 @pytest.mark.parametrize("value", [1001, 0.1])
@@ -56,6 +58,7 @@ def test_constant_data_gives_the_bias_exactly(value, shape, dtype, device):
     assert (np.moveaxis(result.y, 1, -1) == bias.astype(dtype)).all()
 
 
+@pytest.mark.generic_cpu
 @pytest.mark.parametrize(("value", "dtype"), [(0.1, "f8"), (1e200, "f8"), (3e38, "f4")])
 def test_constant_data_behind_a_long_mask_gives_the_bias_exactly(value, dtype, device):
     x, mask = np.full((5001, 2), value, dtype), np.arange(5001)[:, None] > 4900
@@ -64,6 +67,7 @@ def test_constant_data_behind_a_long_mask_gives_the_bias_exactly(value, dtype, d
     assert (result.y == mask * [2, 3]).all()
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("size", [1e19, 1e30, 1e37, None], ids="{}".format)
 def test_huge_values_do_not_overflow(size, dtype, device):
@@ -75,6 +79,7 @@ def test_huge_values_do_not_overflow(size, dtype, device):
     verify.step(column([size] * 40 + [-size], dtype), device)
 
 
+@pytest.mark.generic_cpu
 @both_layouts
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_channels_of_every_magnitude_side_by_side(dtype, layout, device):
@@ -87,25 +92,30 @@ def test_channels_of_every_magnitude_side_by_side(dtype, layout, device):
         verify.backward(x, dy, result.mean, result.variance, device, epsilon=0.0, training=training)
 
 
+@pytest.mark.simulator
 def test_denormal_data_is_normalized(device):
     verify.forward(column([1e-45, 4e-45, 0, 7e-44]), device, epsilon=0.0)
 
 
+@pytest.mark.simulator
 def test_given_statistics_may_lie_outside_the_range_of_the_data(device):
     given = {"mean": np.array([1e100, -1e39, 1e-60]), "variance": np.array([1e200, 1e78, 1e-60])}
     verify.forward(normal((20, 3)), device, epsilon=0.0, **given)
 
 
+@pytest.mark.simulator
 def test_float16_whose_squares_overflow(device):
     result = kernels.forward(column([300, -300] * 2, np.float16), device=device)
     assert result.variance == 90000 and (result.y == column([1, -1] * 2)).all()
 
 
+@pytest.mark.simulator
 def test_two_bfloat16_values(device):
     x = np.array([[[1.3047, 0.8789]]], ml_dtypes.bfloat16)
     assert kernels.forward(x, device=device).y.tolist() == [[[1, -1]]]
 
 
+@pytest.mark.generic_cpu
 @pytest.mark.parametrize("dtype", reference.DTYPES[:2], ids=str)
 @pytest.mark.parametrize("scale", [1.0, 1.5, 2.0**-9, 1 + 2.0**-11])
 def test_every_half_precision_value_is_read_and_rounded_to_nearest_even(scale, dtype, device):
@@ -116,6 +126,8 @@ def test_every_half_precision_value_is_read_and_rounded_to_nearest_even(scale, d
         np.testing.assert_array_equal(y.astype(np.float32), expected.astype(np.float32))
 
 
+@pytest.mark.generic_cpu
+@pytest.mark.simulator
 @every_dtype
 @pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("row", [0, 3])
@@ -136,18 +148,21 @@ def test_a_nan_with_every_payload_bit_set_stays_nan(name, dtype, device):
     assert np.isnan(y.astype(np.float32)).all()
 
 
+@pytest.mark.simulator
 def test_gradients_with_given_statistics_ignore_what_x_holds(device):
     x, dy = column([np.nan, np.inf] * 20), column([3] * 40)
     gradients = kernels.backward(x, dy, [0], [4], epsilon=0, training=False, device=device)
     assert (gradients.dx == 1.5).all() and gradients.dbias == 120
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("shape", [(0, 5, 9), (4, 5, 0), (4, 0, 9)], ids=str)
 def test_an_empty_batch_gives_an_empty_output(shape, device):
     result = verify.step(np.empty(shape, np.float32), device)
     assert result.y.shape == shape and result.mean.shape == shape[1:2]
 
 
+@pytest.mark.simulator
 def test_one_value_per_channel_gives_the_bias(device):
     y = kernels.forward(normal((1, 3, 1, 1)), bias=[1, 2, 3], device=device).y
     assert y.ravel().tolist() == [1, 2, 3]
@@ -209,6 +224,7 @@ def test_two_counts_of_two_billion_merge():
     assert (both.count, both.mean, both.variance) == (2**32, 1, 2)
 
 
+@pytest.mark.simulator
 @both_layouts
 def test_dead_channels_with_denormal_variance_and_scales(layout, device):
     x = layout(normal((2, 4, 5, 5), spread=1000))
@@ -224,6 +240,7 @@ def test_inference_gradient_does_not_subtract_the_batch_average(device):
     np.testing.assert_allclose(dx, 0.999995, rtol=2e-7)
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("hidden", [0, np.nan, np.inf])
 def test_masked_values_reach_neither_statistics_nor_gradients(hidden, device):
     x = column([1, 2, 3, 4, 5] + [hidden] * 5)
@@ -234,6 +251,7 @@ def test_masked_values_reach_neither_statistics_nor_gradients(hidden, device):
     assert not result.y[5:].any() and not gradients.dx[5:].any()
 
 
+@pytest.mark.simulator
 def test_a_mask_gives_each_channel_its_own_count(device):
     mask = np.array([[True, False, False], [True, True, False]])
     result = kernels.moments([[1, 2, 3], [5, 6, 7]], mask=mask, device=device)
@@ -241,6 +259,7 @@ def test_a_mask_gives_each_channel_its_own_count(device):
     assert result.mean.tolist() == [3, 6, 0] and result.variance.tolist() == [4, 0, 0]
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     ("shards", "expected"), [([[0, 2], [10] * 6], (8, 7.75, 15.4375)), ([[], [1], [3]], (2, 2, 1))]
 )

@@ -13,15 +13,16 @@ SHAPES = [
     (3, 1500, 15), (2500, 5, 5), (2, 1100, 17), (9, 130, 7, 7), (300, 3, 7, 7), (70, 40, 8, 8),
     (2, 3, 100, 101), (1, 1, 90001),
 ]  # fmt: skip
+CASES = [pytest.param(SHAPES[0], marks=pytest.mark.generic_cpu), *SHAPES[1:]]
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", CASES, ids=str)
 def test_a_step_matches_the_reference(shape, dtype, device):
     verify.step(normal(shape, dtype, offset=3), device)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", CASES, ids=str)
 def test_a_masked_step_matches_the_reference(shape, device):
     dtype = reference.DTYPES[SHAPES.index(shape) % 4]
     mask = normal(shape, seed=5) > -0.5
@@ -91,6 +92,7 @@ def test_shards_with_summed_gradient_sums_give_the_whole_batch_gradient(device):
     reference.assert_within(dx, expected.dx, expected.tolerance)
 
 
+@pytest.mark.simulator
 def test_recenter_measures_the_last_term_from_the_batch_mean(device):
     x, dy = normal((30, 4), np.float64, offset=2), normal((30, 4), np.float64, seed=1)
     mean, variance = np.arange(4.0), np.arange(1.0, 5.0)

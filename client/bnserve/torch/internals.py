@@ -7,9 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.cpu.call import POOL
-from bnserve_kernels.cpu.openmp import seats_for
-from bnserve_kernels.threads import MAX_THREADS
+from bnserve_kernels.cpu.workers import WORKERS, openmp_workers
+from bnserve_kernels.machine import MAX_THREADS
 
 # Without this, a recomputed batch counts twice, as it does in torch's own layers.
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
@@ -45,17 +44,17 @@ def threads() -> tuple[Array, int]:
     """Return the workers for a CPU kernel and their number: torch's own, or failing that ours."""
     count = torch.get_num_threads()
     count = count if count < MAX_THREADS else MAX_THREADS
-    return POOL.seats(count) if _OPENMP_SEATS is None else _OPENMP_SEATS, count
+    return WORKERS.start(count) if _OPENMP_WORKERS is None else _OPENMP_WORKERS, count
 
 
-def _openmp_seats() -> Array | None:
+def _openmp_workers() -> Array | None:
     try:
         # GNU's, LLVM's and Intel's runtimes all have these entries.
         library = ctypes.CDLL(torch._C.__file__)
         entries = library.GOMP_parallel, library.omp_get_thread_num
     except (AttributeError, OSError):
         return None
-    return seats_for(*(ctypes.cast(entry, ctypes.c_void_p).value or 0 for entry in entries))
+    return openmp_workers(*(ctypes.cast(entry, ctypes.c_void_p).value or 0 for entry in entries))
 
 
-_OPENMP_SEATS = _openmp_seats()
+_OPENMP_WORKERS = _openmp_workers()

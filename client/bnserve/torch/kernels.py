@@ -13,9 +13,11 @@ from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.operators import Vectors
 from bnserve_kernels import cuda
 from bnserve_kernels.arrays import FLOAT64, FLOATS, Array, Shape
-from bnserve_kernels.cpu import dlpack, layer
-from bnserve_kernels.cuda.arguments import BACKWARD, FIXED, REDUCE, VECTOR_BYTES, WRITE, kinds_of
+from bnserve_kernels.cpu import layer
+from bnserve_kernels.cpu.jit import dlpack
+from bnserve_kernels.cuda.arguments import VECTOR_BYTES, kinds_of
 from bnserve_kernels.errors import FailedPrecondition
+from bnserve_kernels.job import FROZEN_GRADIENT, GRADIENT_SUMS, INPUT_GRADIENT, MOMENTS, NORMALIZE
 from bnserve_kernels.layout import Layout, layout_of
 
 EXPORTER = dlpack.exporter_of(Tensor)
@@ -78,9 +80,9 @@ class CpuKernel:
         self, x: Tensor, vectors: Vectors, epsilon: float
     ) -> tuple[Tensor, Array, int] | None:
         y, saved, (weight, bias, mean, variance) = empty_like(x), empty(self._saved), vectors
-        seats, threads = internals.threads()
+        workers, threads = internals.threads()
         is_done = layer.forward(
-            EXPORTER, self._form, self._forward, seats, threads, saved, epsilon,
+            EXPORTER, self._form, self._forward, workers, threads, saved, epsilon,
             x, y, weight, bias, mean, variance,
         )  # fmt: skip
         return (y, saved, self._count) if is_done else None
@@ -99,9 +101,9 @@ class CpuKernel:
         dx = empty_like(x)
         dweight = None if weight is None else empty_like(weight)
         dbias = None if bias is None else empty_like(bias)
-        seats, threads = internals.threads()
+        workers, threads = internals.threads()
         if layer.backward(
-            EXPORTER, self._form, self._backward, seats, threads, statistics, epsilon, training,
+            EXPORTER, self._form, self._backward, workers, threads, statistics, epsilon, training,
             x, dy, dx, dweight, dbias,
         ):  # fmt: skip
             return dx, dweight, dbias
@@ -131,8 +133,8 @@ class CudaKernel:
             return None
         x, y = _arranged(x, self._strides), empty_like(x)
         if mean is None or variance is None:
-            return y, self._launch(REDUCE | WRITE, y, x, None, vectors, epsilon), self._count
-        self._launch(WRITE, y, x, None, vectors, epsilon)
+            return y, self._launch(MOMENTS | NORMALIZE, y, x, None, vectors, epsilon), self._count
+        self._launch(NORMALIZE, y, x, None, vectors, epsilon)
         return y, torch.stack((mean, variance)), self._count
 
     def backward(
@@ -148,7 +150,8 @@ class CudaKernel:
         if not (has_memory(dy) and self._can_read(weight)):
             return None
         x, dy = _arranged(x, self._strides), _arranged(dy, self._strides)
-        dx, operation = empty_like(x), BACKWARD | REDUCE | WRITE | (0 if training else FIXED)
+        dx = empty_like(x)
+        operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
         vectors = weight, None, statistics[0], statistics[1]
         sums = self._launch(operation, dx, x, dy, vectors, epsilon)
         dweight, dbias = sums[:2] if weight is None else sums[:2].to(weight.dtype)
@@ -174,10 +177,10 @@ class CudaKernel:
         """Start a kernel, and return the rows of its per-channel results."""
         launch = _launch_for(self._layout, operation, _current_stream(x.device))
         results = x.new_empty((len(launch.offsets), self._layout.channels), dtype=torch.float64)
-        mail = x.new_empty(launch.mail_bytes, dtype=torch.uint8)
+        partials = x.new_empty(launch.partials_bytes, dtype=torch.uint8)
         addresses = [*map(_address, (out, None, x, dy, *vectors)), 0, 0, 0]
         kinds = kinds_of(FLOAT64 if v is None else _DTYPES[v.dtype] for v in vectors)
-        launch.start(addresses, kinds, (epsilon, False), results.data_ptr(), mail.data_ptr())
+        launch.start(addresses, kinds, (epsilon, False), results.data_ptr(), partials.data_ptr())
         return results
 
 

@@ -23,8 +23,8 @@ from bnserve.torch.kernels import has_cuda_kernels
 from bnserve.torch.operators import Vectors
 from bnserve_kernels import formulas
 from bnserve_kernels.arrays import Array, Vector, as_array
+from bnserve_kernels.cpu.workers import OPENMP_THREADS
 from bnserve_kernels.results import GradientSums, Moments, Reduced, reshaped
-from bnserve_kernels.threads import LENT
 
 
 def is_distributed() -> bool:
@@ -145,11 +145,11 @@ class _KernelShard:
                 options[name] = to_host(options[name])
         if out is not None:
             options["out"] = as_array("out", out) if out.is_cpu else out
-        token = LENT.set(internals.threads())
+        token = OPENMP_THREADS.set(internals.threads())
         try:
             yield options | {"device": self._x.device.type}
         finally:
-            LENT.reset(token)
+            OPENMP_THREADS.reset(token)
 
 
 class _OperatorShard:

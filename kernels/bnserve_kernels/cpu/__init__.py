@@ -1,25 +1,10 @@
-"""The CPU back end. Importing it compiles every kernel, or loads it from the cache.
+"""The CPU back end. Importing a module compiles its kernels, or loads them from the cache.
 
-device, shortcut   the `Device` protocol on NumPy arrays, and a quicker way for the usual call
-planning, call     how a tensor is cut into tiles; Python's side of the compiled call
-launch, pool       the compiled call, and the threads that share its tiles
-openmp             the same on OpenMP threads that a caller lends
-pooling            one observation merged and normalized, for local()
-layer, tracking    a framework's layer, and its running statistics
-dlpack             reading that framework's tensors
-tiles              the steps on one tile, with the per-channel algebra
-sums, reduce       the first pass
-stream, affine     the second pass
-plan, job, columns                        what those share
-elements, simd, memory, system, compile   the vocabulary in which they are written
+device, fastpath   the `Device` protocol on NumPy arrays, and the fast path for the usual call
+launch, workers    the compiled call that runs a job, and the threads that share its tiles
+tiling             how a tensor is cut into tiles
+reduce, affine     the two passes over a tile
+pooling            moments accumulated in the caller's process; it loads none of the above
+layer, tracking    a framework's layer as one compiled call, and its running statistics
+jit/               all that leans on Numba's internals
 """
-
-from bnserve_kernels.cpu import shortcut
-from bnserve_kernels.cpu.device import Cpu
-from bnserve_kernels.device import Device
-
-__all__ = ["open_device", "shortcut"]
-
-
-def open_device() -> Device:
-    return Cpu()

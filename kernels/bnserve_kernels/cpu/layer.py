@@ -7,20 +7,21 @@ PyTorch layers need this, so it compiles apart.
 import numpy as np
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.cpu.compile import entry, inline, native
-from bnserve_kernels.cpu.dlpack import Tensor, address_of, read_vector, vector_of, write_vector
-from bnserve_kernels.cpu.job import (
+from bnserve_kernels.cpu.jit.compile import entry, inline, native
+from bnserve_kernels.cpu.jit.dlpack import Tensor, address_of, read_vector, vector_of, write_vector
+from bnserve_kernels.cpu.jit.memory import address, c_function, pointer_at
+from bnserve_kernels.cpu.launch import PackedTiling, run_job
+from bnserve_kernels.cpu.tiling import Tiling, tiling_of
+from bnserve_kernels.job import (
     FROZEN_GRADIENT,
     GRADIENT_SUMS,
     INPUT_GRADIENT,
     MOMENTS,
     NORMALIZE,
+    Doubles,
+    Integers,
     Job,
 )
-from bnserve_kernels.cpu.launch import PackedPlan, run_job
-from bnserve_kernels.cpu.memory import Doubles, Integers, address, c_function, pointer_at
-from bnserve_kernels.cpu.plan import Plan
-from bnserve_kernels.cpu.planning import plan_of
 from bnserve_kernels.layout import Layout
 
 SAVED_ROWS = 3
@@ -32,17 +33,17 @@ _allocate, _free = c_function("PyMem_RawMalloc"), c_function("PyMem_RawFree")
 
 def tilings(layout: Layout, training: bool, threads: int) -> tuple[Array, Array]:
     """Work out how `forward` and `backward` cut up tensors of one layout."""
-    there = (
-        plan_of(layout, MOMENTS | NORMALIZE) if training else plan_of(layout, NORMALIZE, threads)
-    )
-    back = plan_of(layout, GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT))
+    operation, spinning = (MOMENTS | NORMALIZE, 0) if training else (NORMALIZE, threads)
+    there = tiling_of(layout, operation, spinning)
+    back = tiling_of(layout, GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT))
     return np.array(there, np.int64), np.array(back, np.int64)
 
 
 @inline
-def _new_scratch(plan: Plan) -> Doubles:
+def _new_scratch(tiling: Tiling) -> Doubles:
     """Allocate rows for the call's own use, followed by the slabs' partial sums."""
-    return pointer_at(np.float64, _allocate(8 * (_SCRATCH_ROWS + 3 * plan.slabs) * plan.channels))
+    rows = _SCRATCH_ROWS + 3 * tiling.slabs
+    return pointer_at(np.float64, _allocate(8 * rows * tiling.channels))
 
 
 @native
@@ -60,7 +61,7 @@ def _read(exporter: int, tensor: Tensor, channels: int, target: Doubles, absent:
 
 @inline
 def _job(
-    plan: Plan,
+    tiling: Tiling,
     operation: int,
     tensors: tuple[int, int, int],
     saved: Doubles,
@@ -68,7 +69,7 @@ def _job(
     epsilon: float,
 ) -> Job:
     """Describe a call on x, dy and out. Forward and Backward use the scratch rows differently."""
-    channels = plan.channels
+    channels = tiling.channels
     return Job(
         operation=operation,
         x=pointer_at(np.uint8, tensors[0]),
@@ -86,7 +87,7 @@ def _job(
         dbias=scratch + channels,
         dmean=scratch + 2 * channels,
         dvariance=scratch + 3 * channels,
-        values=plan.outer * plan.inner,
+        values=tiling.outer * tiling.inner,
         counts=pointer_at(np.int64, 0),
         partials=scratch + _SCRATCH_ROWS * channels,
     )
@@ -96,8 +97,8 @@ def _job(
 def forward(
     exporter: int,
     form: Integers,
-    tiling: PackedPlan,
-    seats: Integers,
+    packed: PackedTiling,
+    workers: Integers,
     threads: int,
     saved: Doubles,
     epsilon: float,
@@ -109,9 +110,9 @@ def forward(
     variance: Tensor,
 ) -> int:
     """Write y and the rows of `saved`. Without a `mean` the statistics are the batch's own."""
-    plan, tensors = tiling[0], (address_of(exporter, x, form), 0, address_of(exporter, y, form))
-    channels, scratch = plan.channels, _new_scratch(plan)
-    job = _job(plan, NORMALIZE if mean else MOMENTS | NORMALIZE, tensors, saved, scratch, epsilon)
+    tiling, tensors = packed[0], (address_of(exporter, x, form), 0, address_of(exporter, y, form))
+    channels, scratch = tiling.channels, _new_scratch(tiling)
+    job = _job(tiling, NORMALIZE if mean else MOMENTS | NORMALIZE, tensors, saved, scratch, epsilon)
     is_ready = bool(scratch) and tensors[0] != 0 and tensors[2] != 0
     is_ready = is_ready and _read(exporter, scale, channels, job.scale, 1.0) != 0
     is_ready = is_ready and _read(exporter, bias, channels, job.bias, 0.0) != 0
@@ -119,7 +120,7 @@ def forward(
         is_ready = is_ready and _read(exporter, mean, channels, job.mean, 0.0) != 0
         is_ready = is_ready and _read(exporter, variance, channels, job.variance, 1.0) != 0
     if is_ready:
-        run_job(plan, job, seats, threads)
+        run_job(tiling, job, workers, threads)
     _free(address(scratch))
     return is_ready
 
@@ -128,8 +129,8 @@ def forward(
 def backward(
     exporter: int,
     form: Integers,
-    tiling: PackedPlan,
-    seats: Integers,
+    packed: PackedTiling,
+    workers: Integers,
     threads: int,
     saved: Doubles,
     epsilon: float,
@@ -141,20 +142,20 @@ def backward(
     dbias: Tensor,
 ) -> int:
     """Write the gradients of the `forward` that filled `saved`. The last two may be absent."""
-    plan = tiling[0]
+    tiling = packed[0]
     tensors = (
         address_of(exporter, x, form),
         address_of(exporter, dy, form),
         address_of(exporter, dx, form),
     )
-    channels, scratch = plan.channels, _new_scratch(plan)
+    channels, scratch = tiling.channels, _new_scratch(tiling)
     operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
-    job = _job(plan, operation, tensors, saved, scratch, epsilon)
+    job = _job(tiling, operation, tensors, saved, scratch, epsilon)
     scales, biases = vector_of(exporter, dscale, channels), vector_of(exporter, dbias, channels)
     is_ready = bool(scratch) and tensors[0] != 0 and tensors[1] != 0 and tensors[2] != 0
     is_ready &= bool(dscale) == bool(scales.address) and bool(dbias) == bool(biases.address)
     if is_ready:
-        run_job(plan, job, seats, threads)
+        run_job(tiling, job, workers, threads)
         if dscale:
             write_vector(scales, channels, job.dscale)
         if dbias:

@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from bnserve_kernels import formulas
-from bnserve_kernels.cpu.compile import entry, inline
-from bnserve_kernels.cpu.memory import Bytes, Doubles, pointer_to
+from bnserve_kernels.cpu.jit.compile import entry, inline
+from bnserve_kernels.cpu.jit.memory import pointer_to
+from bnserve_kernels.job import Bytes, Doubles
 
 inline(formulas.merge)
+inline(formulas.inv_std)
 
 
 @entry

@@ -17,10 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from bnserve_kernels.cpu.compile import entry, inline, native
-from bnserve_kernels.cpu.dlpack import Tensor, Vector, read_vector, vector_of, write_vector
-from bnserve_kernels.cpu.elements import itemsize
-from bnserve_kernels.cpu.memory import Doubles, Integers, address, copy_bytes, pointer_at, stack
+from bnserve_kernels.cpu.jit.compile import entry, inline, native
+from bnserve_kernels.cpu.jit.dlpack import Tensor, Vector, read_vector, vector_of, write_vector
+from bnserve_kernels.cpu.jit.memory import address, copy_bytes, pointer_at, stack
+from bnserve_kernels.cpu.jit.simd import itemsize
+from bnserve_kernels.job import Doubles, Integers
 
 CURRENT, WRITTEN, PASS, UNSENT, AVERAGES = range(5)
 CHANNELS, BATCHES, COUNT, WEIGHT, CUMULATIVE, HEADER = range(6)

@@ -1,12 +1,11 @@
 """The CUDA back end. Importing it needs neither numba-cuda nor a GPU; calling it does.
 
-device, placement   the `Device` protocol: the operations, and where their arrays live
-shortcut            the quick way through a call that is like an earlier one
+device, fastpath    the `Device` protocol, and the fast path for a call that is like an earlier one
 launch, arguments   one operation on one layout, and what its kernel is told
-tiling, plan        how a tensor is cut up
+tiling              how a tensor is cut up
 kernels/            the code that runs on the GPU
-array, borrow       our device arrays, and views of callers'
-runtime             the GPU, with its `memory` pool and its `transfer`s to and from the host
+array, memory       device arrays, the memory pool, and copies to and from the host
+runtime             the process's one GPU
 target/             all that differs between a GPU and Numba's simulator
 check               the comparison with the CPU
 """
@@ -37,7 +36,7 @@ _opening = threading.Lock()
 
 
 def open_device() -> "Cuda":
-    """The first visible GPU. Raises `FailedPrecondition` if it cannot be used."""
+    """Open the first visible GPU, or raise `FailedPrecondition` if it cannot be used."""
     with _opening:
         return _open()
 
@@ -48,7 +47,7 @@ def self_check() -> None:
 
 
 def upload(array: TensorLike) -> "DeviceArray":
-    """A copy of a host array on the GPU, in the same memory order. Dropping it frees it."""
+    """Copy a host array to the GPU, in the same memory order. Dropping the copy frees it."""
     return open_device().upload(array)
 
 
@@ -58,12 +57,12 @@ def set_memory_budget(nbytes: int) -> None:
 
 
 def memory_used() -> int:
-    """Bytes of GPU memory in live arrays and running calls."""
+    """Return the bytes of GPU memory in live arrays and running calls."""
     return open_device().runtime.pool.used()
 
 
 def memory_total() -> int:
-    """Bytes of memory that the GPU has."""
+    """Return the bytes of memory that the GPU has."""
     return open_device().runtime.machine.memory_bytes
 
 

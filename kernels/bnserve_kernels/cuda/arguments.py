@@ -22,8 +22,8 @@ THREADS = 256
 VECTOR_BYTES = 16
 RECORD_BYTES = 32
 """Four float64: one channel's partial sums, or its coefficients."""
-LETTER_BYTES = 64
-"""A record on its way from one block to another."""
+SLOT_BYTES = 64
+"""A slot in global memory, through which one block passes a record to another."""
 CHANNELS_TABLE = 0
 """Where shared memory has a record for each channel: its parameters, and later its coefficients."""
 
@@ -32,7 +32,7 @@ Long = Annotated[int, "64 bits"]
 
 
 class Machine(NamedTuple):
-    """The facts about a GPU from which kernels and plans are derived."""
+    """The facts about a GPU from which kernels and tilings are derived."""
 
     threads: int
     """In a block."""
@@ -51,7 +51,7 @@ class Grid(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """Compile-time constants. Each variant is one kernel."""
+    """The compile-time constants of one kernel."""
 
     kind: int
     itemsize: int
@@ -94,7 +94,7 @@ class Tiling(NamedTuple):
     """Vectors that a plane can touch."""
     items: int
     """Records that a block's threads leave for each channel."""
-    team_bits: int
+    subwarp_bits: int
     """log₂ of the threads that add up one channel's records."""
 
 
@@ -137,10 +137,10 @@ class Schedule(NamedTuple):
     """Channels that a block merges."""
     span: int
     """Threads that collect one channel's parts."""
-    team_bits: int
+    subwarp_bits: int
     """log₂ of those that then add them up."""
     totals: Long
-    """The first letter that holds a whole channel's sums. Those before it hold parts."""
+    """The first slot of `Tensors.partials` that holds a whole channel's sums, and not a part's."""
     sums_table: int
     """An offset into shared memory."""
     lookahead: int
@@ -148,11 +148,11 @@ class Schedule(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """Addresses, or 0."""
+    """The addresses of a launch's tensors and scratch memory, or 0 for those that are absent."""
 
-    mail: Long
-    stamp: Long
-    """Marks this launch's letters."""
+    partials: Long
+    launch_id: Long
+    """Tells this launch's partial sums from older contents of their memory."""
     out: Long
     mask: Long
     x: Long
@@ -217,12 +217,12 @@ def kinds_of(dtypes: Iterable[DType | None]) -> int:
 
 
 def codes(group: Any) -> str:
-    """The type of each field of `group`, as `struct` and NumPy both write it."""
+    """Spell the type of each field of `group`, as `struct` and NumPy both write it."""
     return "".join(
         {int: "i", Long: "q", float: "d"}[kind] for kind in group.__annotations__.values()
     )
 
 
 def packing(*groups: Any) -> struct.Struct:
-    """The layout of `groups` among a kernel's arguments."""
+    """Return the layout of `groups` among a kernel's arguments."""
     return struct.Struct("".join(map(codes, groups)))

@@ -12,7 +12,7 @@ _TOLERANCES = {FLOAT16: 4e-3, BFLOAT16: 3e-2, FLOAT32: 5e-7, FLOAT64: 1e-12}
 
 
 def compare_with_cpu(threads: int) -> None:
-    """Planes and strips, whole and ragged vectors, on one block of `threads` and on several."""
+    """Compare planes and strips, whole and ragged, on one block of `threads` and on several."""
     for shape, dtype, masked in (
         ((20, 2, 4 * threads), FLOAT32, False),
         ((20 * threads, 8), BFLOAT16, False),

@@ -1,8 +1,9 @@
-"""One operation on one layout, with all that can be worked out before its arrays are known."""
+"""Starting a kernel, and allocating what it writes."""
 
 import functools
 import math
 
+from bnserve_kernels import job
 from bnserve_kernels.arrays import FLOAT64, Shape
 from bnserve_kernels.cuda.arguments import (
     BACKWARD,
@@ -16,38 +17,47 @@ from bnserve_kernels.cuda.arguments import (
 )
 from bnserve_kernels.cuda.array import DeviceArray
 from bnserve_kernels.cuda.memory import Block
-from bnserve_kernels.cuda.plan import plan_for
 from bnserve_kernels.cuda.runtime import runtime
-from bnserve_kernels.device import Buffer, Epsilon
+from bnserve_kernels.cuda.tiling import configure
+from bnserve_kernels.device import Buffer
 from bnserve_kernels.layout import Layout, dense_strides
 
 _CALL = packing(Tensors, Statistics)
-_RESULTS = {
-    REDUCE: 2,
-    WRITE: 1,
-    REDUCE | WRITE: 3,
-    BACKWARD | REDUCE: 2,
-    BACKWARD | WRITE: 0,
-    BACKWARD | REDUCE | WRITE: 2,
-    BACKWARD | REDUCE | WRITE | FIXED: 4,
+_FLAGS = {
+    job.MOMENTS: REDUCE,
+    job.NORMALIZE: WRITE,
+    job.GRADIENT_SUMS: BACKWARD | REDUCE,
+    job.INPUT_GRADIENT: BACKWARD | WRITE,
+    job.FROZEN_GRADIENT: BACKWARD | WRITE | FIXED,
 }
-"""The float64 vectors that each operation writes, one after another."""
+"""The kernel's flags for each part of a job's operation."""
+Epsilon = tuple[float, bool]
+"""ε, and whether it sits outside the root."""
 
 
 class Launch:
-    def __init__(self, layout: Layout, operation: int, stream: int = 0) -> None:
+    """Runs one operation on tensors of one layout, with its kernel and grid worked out once."""
+
+    def __init__(
+        self, layout: Layout, operation: int, stream: int = 0, masked: bool = False
+    ) -> None:
+        flags = MASKED if masked else 0
+        for part, bits in _FLAGS.items():
+            flags |= bits if operation & part else 0
         gpu, row = runtime(), max(layout.channels, 1) * FLOAT64.itemsize
-        plan, end = plan_for(gpu.machine, layout, operation), _RESULTS[operation & ~MASKED] * row
+        config, end = configure(gpu.machine, layout, flags), len(job.results_of(operation)) * row
         self.count = layout.outer * layout.inner
         self.offsets = tuple(range(0, end, row))
-        self.counted = end if operation & MASKED and operation & REDUCE else 0
+        self.counted = end if masked and flags & REDUCE else 0
         """The offset of the counts, which a mask makes the first pass write; otherwise 0."""
         self.shape, self.strides = layout.channel_shape, vector_strides(layout.channel_shape)
-        self._results = gpu.pool.shelf(end + row * bool(self.counted))
-        self.mail_bytes = plan.mail_bytes
-        self._mail = gpu.pool.shelf(plan.mail_bytes) if plan.mail_bytes else None
-        self._operation, self._stamps, self._fixed = operation, gpu.stamps, plan.arguments
-        self._start = gpu.driver.launcher(gpu.kernel(plan.variant), plan.grid, stream)
+        self._results = gpu.pool.free_list(end + row * bool(self.counted))
+        self.partials_bytes = config.partials_bytes
+        self._partials = (
+            gpu.pool.free_list(config.partials_bytes) if config.partials_bytes else None
+        )
+        self._flags, self._launch_ids, self._fixed = flags, gpu.launch_ids, config.arguments
+        self._start = gpu.driver.launcher(gpu.kernel(config.variant), config.grid, stream)
         self._empty = not layout.channels
 
     def queue(self, addresses: list[int], kinds: int, epsilon: Epsilon) -> Block:
@@ -56,17 +66,17 @@ class Launch:
         `addresses` are those of out, mask, x, dy, and then the vectors of `Statistics`.
         """
         results = self._results.take()
-        mail = results if self._mail is None else self._mail.take()
-        self.start(addresses, kinds, epsilon, results.address, mail.address)
+        partials = results if self._partials is None else self._partials.take()
+        self.start(addresses, kinds, epsilon, results.address, partials.address)
         return results
 
     def start(
-        self, addresses: list[int], kinds: int, epsilon: Epsilon, results: int, mail: int
+        self, addresses: list[int], kinds: int, epsilon: Epsilon, results: int, partials: int
     ) -> None:
-        """Start the kernel, with the caller's memory for its results and for `mail_bytes`."""
+        """Start the kernel, with the caller's memory for its results and for `partials_bytes`."""
         arguments = _CALL.pack(
-            mail, next(self._stamps), *addresses, epsilon[0], results,
-            self.counted and results + self.counted, kinds, bool(epsilon[1]), self._operation,
+            partials, next(self._launch_ids), *addresses, epsilon[0], results,
+            self.counted and results + self.counted, kinds, bool(epsilon[1]), self._flags,
         )  # fmt: skip
         if not self._empty:
             self._start(self._fixed + arguments)
@@ -77,16 +87,16 @@ class Launch:
 
 
 class Output:
-    """New memory for y or dx, dense in a layout."""
+    """Allocates y or dx, dense in a layout."""
 
     def __init__(self, layout: Layout) -> None:
         shape, itemsize = layout.shape, layout.dtype.itemsize
-        self._shelf = runtime().pool.shelf(math.prod(shape) * itemsize)
+        self._free_list = runtime().pool.free_list(math.prod(shape) * itemsize)
         self._shape, self._dtype = shape, layout.dtype
         self._strides = dense_strides(shape, layout.order, itemsize)
 
     def take(self) -> Buffer:
-        block = self._shelf.take()
+        block = self._free_list.take()
         return DeviceArray(block, block.address, self._shape, self._strides, self._dtype)
 
 

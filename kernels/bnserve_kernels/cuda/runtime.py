@@ -10,20 +10,19 @@ from typing import Any
 
 from bnserve_kernels.cuda.arguments import Variant
 from bnserve_kernels.cuda.kernels.entries import entry
-from bnserve_kernels.cuda.memory import Pool
+from bnserve_kernels.cuda.memory import MemoryPool, Transfers
 from bnserve_kernels.cuda.target import Driver
 from bnserve_kernels.cuda.tiling import variants
-from bnserve_kernels.cuda.transfer import Transfers
 
 
 class Runtime:
     def __init__(self) -> None:
         self.driver = driver = Driver()
         self.machine = driver.machine
-        self.pool = Pool(driver)
+        self.pool = MemoryPool(driver)
         self.transfers = Transfers(driver)
-        # Far from any number that a tensor, whose memory becomes mail, is likely to have held.
-        self.stamps = itertools.count(2**62 + secrets.randbits(61))
+        # Far from any number that a tensor, whose memory is used again, is likely to have held.
+        self.launch_ids = itertools.count(2**62 + secrets.randbits(61))
         self.kernel = functools.cache(self._load)
 
     def warm(self) -> None:
@@ -47,5 +46,5 @@ class Runtime:
 
 @functools.cache
 def runtime() -> Runtime:
-    """`open_device` makes the first call, under its lock."""
+    """Return the process's runtime. `open_device` makes the first call, under its lock."""
     return Runtime()

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from bnserve_kernels.cuda.arguments import Tensors, Tiling, Variant, Walk
+from bnserve_kernels.cuda.arguments import Tensors, Variant
 from bnserve_kernels.cuda.kernels import records, ring, walk
-from bnserve_kernels.cuda.kernels.ring import Feed
-from bnserve_kernels.cuda.kernels.walk import Cursor, Strip
+from bnserve_kernels.cuda.kernels.ring import Feed, Pass
+from bnserve_kernels.cuda.kernels.walk import Cursor
 from bnserve_kernels.cuda.target import gpu
 
 
@@ -26,18 +26,9 @@ def _store(variant: Variant, tensors: Tensors, cursor: Cursor, live: int, values
 
 
 @gpu.function
-def write(
-    variant: Variant,
-    tiling: Tiling,
-    route: Walk,
-    tensors: Tensors,
-    strip: Strip,
-    cursor: Cursor,
-    feed: Feed,
-    ignores_x: bool,
-    policy: int,
-) -> None:
+def write(work: Pass, cursor: Cursor, feed: Feed, ignores_x: bool) -> None:
     """Write one part of a strip, whose coefficients are in the channels table."""
+    variant, tiling, route, tensors, strip, _ = work
     slots, values = gpu.registers(records.NOTHING), gpu.registers(0.0)
     xs, dys = gpu.registers(gpu.BLANK), gpu.registers(gpu.BLANK)
     records.spread(variant, tiling, strip, slots)
@@ -54,4 +45,4 @@ def write(
                 live = walk.live(variant, tiling, strip, cursor)
                 _store(variant, tensors, cursor, live, values)
             cursor = walk.advance(variant, route, cursor)
-        feed = ring.advance(variant, tiling, route, tensors, feed, policy)
+        feed = ring.advance(work, feed)

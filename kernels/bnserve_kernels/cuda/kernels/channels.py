@@ -34,7 +34,7 @@ def _fetch(given: Statistics, vector: int, address: int, channel: int) -> int:
 
 @gpu.function
 def parameters(given: Statistics, channel: int) -> Record:
-    """(scale, bias, mean, variance). All four loads start before the first is awaited."""
+    """Load a channel's (scale, bias, mean, variance), starting all four before awaiting any."""
     scale = _fetch(given, _SCALE, given.scale, channel)
     bias = _fetch(given, _BIAS, given.bias, channel)
     mean = _fetch(given, _MEAN, given.mean, channel)
@@ -96,7 +96,7 @@ def _backward(
 
 
 @gpu.function
-def conclude(
+def finalize(
     variant: Variant,
     given: Statistics,
     channels: int,
@@ -105,7 +105,7 @@ def conclude(
     sums: Record,
     publishes: bool,
 ) -> Record:
-    """(a, b, mean, c) from `known` parameters. One block `publishes` each channel's results."""
+    """Return a channel's (a, b, mean, c). The one block that `publishes` stores its results."""
     result = given.results + 8 * channel if publishes else 0
     if publishes and given.counted:
         gpu.store(given.counted + 8 * channel, I64, sums[0])

@@ -7,17 +7,17 @@ from the data, so no offset and no outlier can cancel the variance's digits.
 
 from typing import Any
 
-from bnserve_kernels.cuda.arguments import F64, Tensors, Tiling, Variant, Walk
+from bnserve_kernels.cuda.arguments import F64, Tiling, Variant
 from bnserve_kernels.cuda.kernels import records, ring, walk
 from bnserve_kernels.cuda.kernels.records import NOTHING, Record
-from bnserve_kernels.cuda.kernels.ring import Feed
+from bnserve_kernels.cuda.kernels.ring import Feed, Pass
 from bnserve_kernels.cuda.kernels.walk import Cursor, Strip
 from bnserve_kernels.cuda.target import gpu
 
 
 @gpu.function
 def _shifted(sums: Record, shift: float) -> Record:
-    """The same values, measured from another shift."""
+    """Return the sums of the same values about another shift."""
     count, old, total, squares = sums
     gap = old - shift
     moved = gpu.fma(count, gap, total)
@@ -26,7 +26,7 @@ def _shifted(sums: Record, shift: float) -> Record:
 
 @gpu.function
 def joined(variant: Variant, sums: Record, other: Record) -> Record:
-    """Both together, about the first one's shift."""
+    """Add two records, about the first one's shift."""
     count, _, total, squares = other if variant.backward else _shifted(other, sums[1])
     return sums[0] + count, sums[1], sums[2] + total, sums[3] + squares
 
@@ -48,7 +48,7 @@ def _add_vector(variant: Variant, slots: Any, x: Any, dy: Any, lanes: int, singl
 
 @gpu.function
 def _record(variant: Variant, slots: Any, slot: int, vectors: int) -> Record:
-    """A slot's sums, once `vectors` have been added whole, besides what was counted singly."""
+    """Return a slot's sums, counting `vectors` whole ones besides what was counted singly."""
     count, shift, total, squares = slots[slot]
     return (
         float(gpu.int32(count + vectors * (variant.lanes // variant.slots))),
@@ -92,18 +92,9 @@ def _leave_records(
 
 
 @gpu.function
-def accumulate(
-    variant: Variant,
-    tiling: Tiling,
-    route: Walk,
-    tensors: Tensors,
-    strip: Strip,
-    cursor: Cursor,
-    feed: Feed,
-    policy: int,
-    table: int,
-) -> None:
+def accumulate(work: Pass, cursor: Cursor, feed: Feed, table: int) -> None:
     """Sum one part of a strip, and leave `tiling.items` records for each channel in `table`."""
+    variant, tiling, route, tensors, strip, _ = work
     slots = gpu.registers((gpu.int32(0), 0.0, 0.0, 0.0))
     xs, dys = gpu.registers(gpu.BLANK), gpu.registers(gpu.BLANK)
     if variant.backward:
@@ -135,7 +126,7 @@ def accumulate(
                 if variant.kind == F64 and not variant.backward:
                     _follow_mean(variant, slots, vectors)
             cursor = walk.advance(variant, route, cursor)
-        feed = ring.advance(variant, tiling, route, tensors, feed, policy)
+        feed = ring.advance(work, feed)
 
     # The table may lie over the ring.
     gpu.barrier()
@@ -145,32 +136,32 @@ def accumulate(
 
 @gpu.function
 def _add_records(
-    variant: Variant, table: int, first: int, items: int, team: int, shift: float
+    variant: Variant, table: int, first: int, items: int, subwarp: int, shift: float
 ) -> Record:
-    """The sum of `items` records about `shift`. All `team` threads get the same bits."""
-    sums, member = (0.0, shift, 0.0, 0.0), gpu.int32(gpu.thread() & (team - 1))
+    """Add `items` records about `shift`. All `subwarp` threads get the same bits."""
+    sums, member = (0.0, shift, 0.0, 0.0), gpu.int32(gpu.thread() & (subwarp - 1))
     while member < items:
         sums = joined(variant, sums, records.load(table, first + member))
-        member = gpu.int32(member + team)
+        member = gpu.int32(member + subwarp)
     count, _, total, squares = sums
-    members = ((1 << team) - 1) << (gpu.thread() & (variant.warp - team) & 31)
-    gpu.team_barrier(members)
-    while team > 1:
-        team = gpu.int32(team >> 1)
-        count += gpu.shuffle(count, team, members)
-        total += gpu.shuffle(total, team, members)
-        squares += gpu.shuffle(squares, team, members)
+    members = ((1 << subwarp) - 1) << (gpu.thread() & (variant.warp - subwarp) & 31)
+    gpu.subwarp_barrier(members)
+    while subwarp > 1:
+        subwarp = gpu.int32(subwarp >> 1)
+        count += gpu.shuffle(count, subwarp, members)
+        total += gpu.shuffle(total, subwarp, members)
+        squares += gpu.shuffle(squares, subwarp, members)
     return count, shift, total, squares
 
 
 @gpu.function
-def gather(variant: Variant, table: int, first: int, items: int, team: int) -> Record:
-    """One channel's records as one. If the first one's shift is far off, go again from the mean."""
+def gather(variant: Variant, table: int, first: int, items: int, subwarp: int) -> Record:
+    """Add up one channel's records. If the first one's shift is far off, go again from the mean."""
     # How much of Σ(x − shift)² may be due to the shift, and so cancel.
     tolerated = 1 / 16 if variant.kind == F64 else 63 / 64
     shift, again = records.load(table, first)[1], not variant.backward
     while True:
-        sums = _add_records(variant, table, first, items, team, shift)
+        sums = _add_records(variant, table, first, items, subwarp, shift)
         count, _, total, squares = sums
         if not again or total == 0 or total * total < tolerated * count * squares:
             return sums

@@ -8,8 +8,20 @@ from typing import Any, NamedTuple
 
 from bnserve_kernels.cuda.arguments import VECTOR_BYTES, Tensors, Tiling, Variant, Walk
 from bnserve_kernels.cuda.kernels import walk
-from bnserve_kernels.cuda.kernels.walk import Cursor
+from bnserve_kernels.cuda.kernels.walk import Cursor, Strip
 from bnserve_kernels.cuda.target import gpu
+
+
+class Pass(NamedTuple):
+    """What stays the same while a block takes its part of a strip through one pass."""
+
+    variant: Variant
+    tiling: Tiling
+    route: Walk
+    tensors: Tensors
+    strip: Strip
+    policy: int
+    """The cache hint for its loads."""
 
 
 class Feed(NamedTuple):
@@ -32,9 +44,8 @@ def _offset(variant: Variant, step: int, tensor: int) -> int:
 
 
 @gpu.function
-def _request_trip(
-    variant: Variant, tiling: Tiling, route: Walk, tensors: Tensors, feed: Feed, policy: int
-) -> Cursor:
+def _request_trip(work: Pass, feed: Feed) -> Cursor:
+    variant, tiling, route, tensors, _, policy = work
     cursor, slot, left = feed
     for step in range(variant.group):
         element = walk.element(variant, cursor)
@@ -48,20 +59,13 @@ def _request_trip(
 
 
 @gpu.function
-def fill(
-    variant: Variant,
-    tiling: Tiling,
-    route: Walk,
-    tensors: Tensors,
-    cursor: Cursor,
-    steps: int,
-    policy: int,
-) -> Cursor:
+def fill(work: Pass, cursor: Cursor, steps: int) -> Cursor:
     """Request as many of `steps` as the ring holds, and return where the rest start."""
+    variant, route = work.variant, work.route
     slot, stage = _first_slot(route), gpu.int32(0)
     while stage < route.stages:
         feed = Feed(cursor, slot, gpu.int32(steps - stage))
-        cursor = _request_trip(variant, tiling, route, tensors, feed, policy)
+        cursor = _request_trip(work, feed)
         gpu.commit()
         slot = gpu.int32(slot + _offset(variant, variant.group, 0))
         stage = gpu.int32(stage + variant.group)
@@ -73,16 +77,9 @@ def fill(
 
 
 @gpu.function
-def prefetch(
-    variant: Variant,
-    tiling: Tiling,
-    route: Walk,
-    tensors: Tensors,
-    cursor: Cursor,
-    steps: int,
-    distance: int,
-) -> None:
+def prefetch(work: Pass, cursor: Cursor, steps: int, distance: int) -> None:
     """Start `steps` vectors, each `distance` elements past one of ours, towards the L2 cache."""
+    variant, tiling, route, tensors, _, _ = work
     left = gpu.int32(steps)
     while left > 0:
         element = cursor.position + distance
@@ -109,14 +106,13 @@ def arrive(variant: Variant, feed: Feed, xs: Any, dys: Any) -> None:
 
 
 @gpu.function
-def advance(
-    variant: Variant, tiling: Tiling, route: Walk, tensors: Tensors, feed: Feed, policy: int
-) -> Feed:
+def advance(work: Pass, feed: Feed) -> Feed:
     """Refill this trip's slots, and move to the next."""
+    variant, route = work.variant, work.route
     ahead, slot, left = feed
     if left > route.stages:
         wanted = Feed(ahead, slot, gpu.int32(left - route.stages))
-        ahead = _request_trip(variant, tiling, route, tensors, wanted, policy)
+        ahead = _request_trip(work, wanted)
     gpu.commit()
     slot = gpu.int32(slot + _offset(variant, variant.group, 0))
     if slot == gpu.int32(_first_slot(route) + _offset(variant, route.stages, 0)):

@@ -22,6 +22,7 @@ from bnserve_kernels.cuda.arguments import (
     Walk,
 )
 from bnserve_kernels.cuda.kernels import affine, channels, records, reduce, ring, walk
+from bnserve_kernels.cuda.kernels.ring import Pass
 from bnserve_kernels.cuda.kernels.walk import Strip
 from bnserve_kernels.cuda.target import gpu
 
@@ -31,7 +32,7 @@ _STAY = -1
 
 @gpu.function
 def _role(schedule: Schedule, reading: Walk, writing: Walk) -> tuple[int, int, int]:
-    """(role, strip, part). A merger has no strip of its own, and its part is its number."""
+    """Return this block's (role, strip, part). A merger has no strip; its part is its number."""
     number = gpu.block()
     if schedule.together:
         strip, part = gpu.divide32(number, reading.parts)
@@ -62,10 +63,9 @@ def _collect(
     if index < share.channels:
         sums = records.NOTHING
         while part < parts:
-            letter = records.receive(
-                tensors.mail, (share.first + index) * parts + part, tensors.stamp
-            )
-            sums = reduce.joined(variant, sums, letter) if sums[0] else letter
+            slot = (share.first + index) * parts + part
+            partial = records.receive(tensors.partials, slot, tensors.launch_id)
+            sums = reduce.joined(variant, sums, partial) if sums[0] else partial
             part = gpu.int32(part + schedule.span)
         records.store(schedule.sums_table, gpu.thread(), sums)
     gpu.barrier()
@@ -78,21 +78,26 @@ def _gather(
     tensors: Tensors,
     count: int,
     items: int,
-    team_bits: int,
-    letters: tuple[int, int],
+    subwarp_bits: int,
+    destination: tuple[int, int],
 ) -> None:
     """Add up `items` records for each of `count` channels.
 
-    Their sums are mailed as `letters`, (first, step), or `_STAY` in each channel's first record.
+    The sums go to the `destination` slots, (first, step), or `_STAY` in a channel's first record.
     """
-    index, member = gpu.int32(gpu.thread() >> team_bits), gpu.thread() & ((1 << team_bits) - 1)
+    index, member = (
+        gpu.int32(gpu.thread() >> subwarp_bits),
+        gpu.thread() & ((1 << subwarp_bits) - 1),
+    )
     while index < count:
-        sums = reduce.gather(variant, table, index * items, items, gpu.int32(1 << team_bits))
-        if member == 0 and letters[0] == _STAY:
+        sums = reduce.gather(variant, table, index * items, items, gpu.int32(1 << subwarp_bits))
+        if member == 0 and destination[0] == _STAY:
             records.store(table, index * items, sums)
         elif member == 0:
-            records.send(tensors.mail, letters[0] + index * letters[1], tensors.stamp, sums)
-        index = gpu.int32(index + (variant.threads >> team_bits))
+            records.send(
+                tensors.partials, destination[0] + index * destination[1], tensors.launch_id, sums
+            )
+        index = gpu.int32(index + (variant.threads >> subwarp_bits))
     gpu.barrier()
 
 
@@ -106,6 +111,7 @@ def run(
     tensors: Tensors,
     statistics: Statistics,
 ) -> None:
+    """Do one block's whole work."""
     role, number, part = _role(schedule, reading, writing)
     strip, parts, table = walk.strip_at(tiling, number), reading.parts, schedule.sums_table
     if role == MERGER:
@@ -121,19 +127,21 @@ def run(
     cursor, steps = walk.start(variant, tiling, route, strip, part)
     ahead = cursor
     if role != MERGER:
-        ahead = ring.fill(variant, tiling, route, tensors, cursor, steps, policy)
+        ahead = ring.fill(Pass(variant, tiling, route, tensors, strip, policy), cursor, steps)
 
-    # The sums are in the sums table, this many records apart, or with 0 they come by mail.
+    # The sums are in the sums table, this many records apart, or with 0 in `partials`.
     spacing = 0
     if role == REDUCER:
-        feed = ring.begin(reading, ahead, steps)
-        reduce.accumulate(variant, tiling, reading, tensors, strip, cursor, feed, policy, table)
+        work = Pass(variant, tiling, reading, tensors, strip, policy)
+        reduce.accumulate(work, cursor, ring.begin(reading, ahead, steps), table)
         if schedule.lookahead and number + schedule.lookahead < schedule.strips:
             distance = schedule.lookahead * tiling.strip * tiling.inner
-            ring.prefetch(variant, tiling, reading, tensors, cursor, steps, distance)
+            ring.prefetch(work, cursor, steps, distance)
         stays = parts == 1 and schedule.local
-        letters = _STAY if stays else strip.first * parts + part, parts
-        _gather(variant, table, tensors, strip.channels, tiling.items, tiling.team_bits, letters)
+        destination = _STAY if stays else strip.first * parts + part, parts
+        _gather(
+            variant, table, tensors, strip.channels, tiling.items, tiling.subwarp_bits, destination
+        )
         if not (stays or schedule.together):
             return
         spacing = tiling.items
@@ -143,8 +151,16 @@ def run(
         if schedule.together and not schedule.local:
             share = _share(schedule, strip.first, strip.first + strip.channels, part)
         _collect(schedule, tensors, variant, share, parts)
-        letters = _STAY if schedule.local else schedule.totals + share.first, 1
-        _gather(variant, table, tensors, share.channels, schedule.span, schedule.team_bits, letters)
+        destination = _STAY if schedule.local else schedule.totals + share.first, 1
+        _gather(
+            variant,
+            table,
+            tensors,
+            share.channels,
+            schedule.span,
+            schedule.subwarp_bits,
+            destination,
+        )
         if not (schedule.local or schedule.together):
             return
         spacing = schedule.span if schedule.local else 0
@@ -155,9 +171,9 @@ def run(
         if spacing:
             sums = records.load(table, index * spacing)
         elif statistics.operation & REDUCE:
-            sums = records.receive(tensors.mail, schedule.totals + channel, tensors.stamp)
+            sums = records.receive(tensors.partials, schedule.totals + channel, tensors.launch_id)
         known, publishes = records.load(CHANNELS_TABLE, index), part == 0 or role == MERGER
-        record = channels.conclude(
+        record = channels.finalize(
             variant, statistics, tiling.channels, channel, known, sums, publishes
         )
         records.store(CHANNELS_TABLE, index, record)
@@ -167,4 +183,5 @@ def run(
         gpu.barrier()
         feed = ring.begin(writing, ahead if role == WRITER else cursor, steps)
         ignores_x = bool(variant.backward and statistics.operation & FIXED)
-        affine.write(variant, tiling, writing, tensors, strip, cursor, feed, ignores_x, policy)
+        work = Pass(variant, tiling, writing, tensors, strip, policy)
+        affine.write(work, cursor, feed, ignores_x)

@@ -51,7 +51,7 @@ def _width(variant: Variant, tiling: Tiling, strip: Strip) -> int:
 def start(
     variant: Variant, tiling: Tiling, route: Walk, strip: Strip, part: int
 ) -> tuple[Cursor, int]:
-    """This thread's first vector in `part`, and how many it has there."""
+    """Return this thread's first vector in `part`, and how many it has there."""
     ordinal = part * route.spacing * tiling.active + gpu.thread()
     row, vector = gpu.divide(ordinal, tiling.across)
     along = vector * variant.lanes
@@ -78,7 +78,7 @@ def advance(variant: Variant, route: Walk, cursor: Cursor) -> Cursor:
 
 @gpu.function
 def element(variant: Variant, cursor: Cursor) -> int:
-    """The vector's first."""
+    """Return the index of the vector's first element."""
     return cursor.position & -variant.lanes if variant.ragged else cursor.position
 
 
@@ -89,7 +89,7 @@ def all_lanes(variant: Variant) -> int:
 
 @gpu.function
 def live(variant: Variant, tiling: Tiling, strip: Strip, cursor: Cursor) -> int:
-    """A bit for each lane of the vector that belongs to the strip."""
+    """Return a bit for each lane of the vector that belongs to the strip."""
     if not variant.ragged:
         return gpu.int32(all_lanes(variant))
     lead, left = (
@@ -108,7 +108,7 @@ def live(variant: Variant, tiling: Tiling, strip: Strip, cursor: Cursor) -> int:
 
 @gpu.function
 def counted(variant: Variant, tensors: Tensors, cursor: Cursor, lanes: int) -> int:
-    """Those of `lanes` that the mask lets through."""
+    """Keep those of `lanes` that the mask lets through."""
     if not (variant.ragged and tensors.mask and lanes):
         return lanes
     flags, passed = gpu.load_bits(tensors.mask + element(variant, cursor)), 0
@@ -119,7 +119,7 @@ def counted(variant: Variant, tensors: Tensors, cursor: Cursor, lanes: int) -> i
 
 @gpu.function
 def places(variant: Variant, tiling: Tiling, strip: Strip) -> tuple[Place, int]:
-    """The place of this thread's first slot in the strip, and a bit for each slot that is in it."""
+    """Return the place of this thread's first slot, and a bit for each slot inside the strip."""
     if variant.planes:
         return Place(gpu.thread(), gpu.int32(0), gpu.int32(0)), gpu.int32(1)
     row, vector = gpu.divide32(gpu.thread(), tiling.across)

@@ -5,14 +5,14 @@
 
 from typing import TYPE_CHECKING
 
-from bnserve_kernels.cuda.target.toolchain import SIMULATED
+from numba import config
 
-if TYPE_CHECKING or SIMULATED:
+if TYPE_CHECKING or config.ENABLE_CUDASIM:
     import bnserve_kernels.cuda.target.simulated_instructions as gpu
 else:
     import bnserve_kernels.cuda.target.instructions as gpu
 
-if TYPE_CHECKING or not SIMULATED:
+if TYPE_CHECKING or not config.ENABLE_CUDASIM:
     from bnserve_kernels.cuda.target.driver import Driver
 else:
     from bnserve_kernels.cuda.target.simulated_driver import Driver

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.cuda.typing.typeof import typeof
 
 from bnserve_kernels import cache
 from bnserve_kernels.cuda.arguments import Entry, codes
-from bnserve_kernels.cuda.target.toolchain import cuda, typeof
 
 Capability = tuple[int, int]
 SYMBOL = "bnserve"
@@ -26,7 +27,7 @@ def ptx(entry: Entry, capability: Capability) -> str:
 
 
 def assemble(source: str, capability: Capability) -> bytes:
-    """The driver could do this too, but refuses PTX from a toolkit newer than itself."""
+    """Turn PTX into machine code. The driver refuses PTX from a toolkit newer than itself."""
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
     try:
         text = source.encode()
@@ -40,7 +41,7 @@ def assemble(source: str, capability: Capability) -> bytes:
 
 
 class Cache:
-    """Machine code on disk. A folder that is unwritable or damaged costs only a compilation."""
+    """Keeps machine code on disk. An unwritable or damaged folder costs only a compilation."""
 
     def __init__(self, capability: Capability) -> None:
         self._capability = capability
@@ -49,9 +50,10 @@ class Cache:
 
     def cubin(self, entry: Entry) -> bytes:
         path = self._folder / f"{entry.name}.cubin"
-        if (cubin := cache.read(path)) is None:
-            cubin = assemble(ptx(entry, self._capability), self._capability)
-            cache.write(path, cubin)
+        with cache.lock_if_missing(path):
+            if (cubin := cache.read(path)) is None:
+                cubin = assemble(ptx(entry, self._capability), self._capability)
+                cache.write(path, cubin)
         return cubin
 
 

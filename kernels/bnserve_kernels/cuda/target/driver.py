@@ -80,7 +80,7 @@ class Driver:
         return function
 
     def launcher(self, kernel: Any, grid: Grid, stream: int = 0) -> Callable[[bytes], None]:
-        """A function that queues `kernel` on its packed arguments."""
+        """Return a function that queues `kernel` on its packed arguments."""
         config, context, local = cu.CUlaunchConfig(), self._context, self._arguments
         config.gridDimX, config.gridDimY, config.gridDimZ = grid.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.machine.threads, 1, 1
@@ -107,7 +107,7 @@ class Driver:
         return int(self._call(cu.cuMemHostAlloc, size, 0))
 
     def owns(self, address: int) -> bool:
-        """Whether `address` is in memory that this GPU can read."""
+        """Say whether `address` is in memory that this GPU can read."""
         wanted = [
             cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import cuda
+from numba.cuda import cgutils, types
+from numba.cuda.extending import intrinsic
 
 from bnserve_kernels.cuda.arguments import BF16, DTYPES, F16, F32, F64, I64
-from bnserve_kernels.cuda.target.toolchain import cgutils, cuda, intrinsic, types
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -31,7 +33,7 @@ BLANK = (_WORD,) * 4
 
 
 def _instruction(results: str, operands: str, emit: Callable[..., Any]) -> Any:
-    """An intrinsic from `emit(builder, result types, operands)`, typed by PTX register letters."""
+    """Make an intrinsic of `emit(builder, result types, operands)`, typed by register letters."""
     outputs = [_REGISTERS[letter] for letter in results]
     inputs = [_REGISTERS[letter] for letter in operands]
     result = outputs[0] if len(outputs) == 1 else types.Tuple(outputs) if outputs else types.none
@@ -56,7 +58,7 @@ def _instruction(results: str, operands: str, emit: Callable[..., Any]) -> Any:
 
 
 def _ptx(text: str, results: str, operands: str, ordered: bool = False) -> Any:
-    """Inline PTX. An `ordered` instruction touches memory, and keeps its place."""
+    """Make an intrinsic of inline PTX. An `ordered` one touches memory, and keeps its place."""
     constraints = [f"={letter}" for letter in results] + list(operands) + ["~{memory}"] * ordered
 
     def emit(builder: Any, outputs: list[Any], values: list[Any]) -> list[Any]:
@@ -113,11 +115,11 @@ shuffle = _ptx(
     " shfl.sync.bfly.b32 b, b, $2, 31, $3; mov.b64 $0, {a, b};}",
     *("d", "drr", True),
 )
-team_barrier = _ptx("bar.warp.sync $0;", "", "r", True)
-post = _ptx(
+subwarp_barrier = _ptx("bar.warp.sync $0;", "", "r", True)
+atomic_store = _ptx(
     "{.reg .b128 w; mov.b128 w, {$1, $2}; st.relaxed.gpu.global.b128 [$0], w;}", "", "ldl", True
 )
-peek = _ptx(
+atomic_load = _ptx(
     "{.reg .b128 w; ld.relaxed.gpu.global.b128 w, [$2]; mov.b128 {$0, $1}, w;}", "dl", "l", True
 )
 pause = _ptx("nanosleep.u32 100;", "", "", True)

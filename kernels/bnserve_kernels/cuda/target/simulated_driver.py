@@ -1,4 +1,4 @@
-"""`driver`, for Numba's simulator: a tiny GPU in host memory that does each thing at once."""
+"""The driver for Numba's simulator: a tiny GPU in host memory that does each thing at once."""
 
 import ctypes
 import functools
@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.cuda.arguments import Entry, Grid, Machine, packing
-from bnserve_kernels.cuda.target import simulated_instructions
-from bnserve_kernels.cuda.target.toolchain import cuda
+from bnserve_kernels.cuda.target.simulated_instructions import Block, as_thread
 from bnserve_kernels.errors import ResourceExhausted
 
 
@@ -42,8 +42,8 @@ class Driver:
         body = functools.partial(
             kernel.function, *(_unpacked(group, words) for group in kernel.groups)
         )
-        shared = [simulated_instructions.Block(kernel.threads) for _ in range(together)]
-        simulated = cuda.jit(simulated_instructions.as_thread)
+        shared = [Block(kernel.threads) for _ in range(together)]
+        simulated = cuda.jit(as_thread)
         with self._one_kernel_at_a_time:
             # The simulator polls its threads, and would keep each waiting for 5 ms at a barrier.
             interval = sys.getswitchinterval()
@@ -87,6 +87,6 @@ class Driver:
 
 
 def _unpacked(group: Any, words: Iterator[Any]) -> Any:
-    """The next `words` as a `group`. Floats are NumPy's, which divide by 0 as the GPU does."""
+    """Read the next `words` as a `group`. Floats are NumPy's, which divide by 0 as a GPU does."""
     fields = (next(words) for _ in group._fields)
     return group(*(np.float64(field) if type(field) is float else field for field in fields))

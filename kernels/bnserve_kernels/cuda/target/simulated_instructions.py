@@ -11,20 +11,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numba import cuda
 
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.cuda.arguments import DTYPES, F64, VECTOR_BYTES
-from bnserve_kernels.cuda.target.toolchain import cuda
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLANK: Any = bytes(VECTOR_BYTES)
 int32 = int
 divide = divide32 = divmod
-_PATIENCE = 60
+_TIMEOUT = 60
 """Seconds after which a wait counts as a deadlock."""
 _this = threading.local()
-_news = threading.Condition()
+_stored = threading.Condition()
 
 
 def function(code: Function) -> Function:
@@ -33,7 +33,7 @@ def function(code: Function) -> Function:
 
 
 def formula(code: Function) -> Function:
-    """The same, for a function of `formulas`. NumPy's scalars divide by 0 as the GPU does."""
+    """Make one of `formulas` callable from a kernel. NumPy's scalars divide by 0 as a GPU does."""
     return cast(Function, types.FunctionType(code.__code__, {**code.__globals__, "math": np}))
 
 
@@ -41,21 +41,21 @@ class Block:
     """What the threads of one block share, besides memory."""
 
     def __init__(self, threads: int) -> None:
-        self.barrier = threading.Barrier(threads, timeout=_PATIENCE)
-        self.mail: dict[tuple[int, int], Any] = collections.defaultdict(queue.SimpleQueue)
+        self.barrier = threading.Barrier(threads, timeout=_TIMEOUT)
+        self.shuffles: dict[tuple[int, int], Any] = collections.defaultdict(queue.SimpleQueue)
 
 
 def as_thread(body: Callable[[], None], blocks: list[Block], shared_bytes: int) -> None:
-    """The simulated kernel.
+    """Run `body` as one thread of the simulated kernel.
 
     The simulator runs one block at a time, so each of its blocks holds as many of ours as must
     run together.
     """
     row = int(cuda.threadIdx.y)
     _this.thread, _this.block = int(cuda.threadIdx.x), int(cuda.blockIdx.x) * len(blocks) + row
-    _this.barrier, _this.mail = blocks[row].barrier, blocks[row].mail
+    _this.barrier, _this.shuffles = blocks[row].barrier, blocks[row].shuffles
     _this.memory = cuda.shared.array(0, np.dtype(np.uint8)).ctypes.data + row * shared_bytes
-    _this.requests, _this.groups, _this.deadline = [], [], time.monotonic() + _PATIENCE
+    _this.requests, _this.groups, _this.deadline = [], [], time.monotonic() + _TIMEOUT
     with np.errstate(all="ignore"):
         body()
 
@@ -76,19 +76,19 @@ def shared_memory() -> int:
     return int(_this.memory)
 
 
-def team_barrier(members: int) -> None:
+def subwarp_barrier(members: int) -> None:
     """Order memory among some threads of a warp. Here the shuffles that follow do that."""
 
 
 def registers(initial: Any) -> Any:
-    """Eight copies of `initial`, to be indexed by constants only."""
+    """Return eight copies of `initial`, to be indexed by constants only."""
     return [initial] * 8
 
 
 def shuffle(value: float, distance: int, members: int) -> float:
     """Swap values with the thread whose number differs in the bit `distance`."""
-    _this.mail[thread(), thread() ^ distance].put(value)
-    return np.float64(_this.mail[thread() ^ distance, thread()].get(timeout=_PATIENCE))
+    _this.shuffles[thread(), thread() ^ distance].put(value)
+    return np.float64(_this.shuffles[thread() ^ distance, thread()].get(timeout=_TIMEOUT))
 
 
 def fma(a: float, b: float, c: float) -> float:
@@ -109,7 +109,7 @@ def _at(address: int, kind: int, count: int = 1) -> Array:
 
 
 def cache_policy(keep: int) -> int:
-    """A hint for loads: whether their lines are worth keeping in the L2 cache."""
+    """Make a hint for loads, of whether their lines are worth keeping in the L2 cache."""
     return keep
 
 
@@ -119,7 +119,7 @@ def request(slot: int, address: int, policy: int) -> None:
 
 
 def prefetch(address: int) -> None:
-    """A hint that `address` will soon be read."""
+    """Hint that `address` will soon be read."""
 
 
 def commit() -> None:
@@ -144,7 +144,7 @@ def lane(vector: Any, kind: int, index: int) -> float:
 
 
 def narrow(values: Any, kind: int) -> Any:
-    """A vector of `values`, rounded."""
+    """Round `values` into a vector."""
     return np.array(values[: VECTOR_BYTES // size_of(kind)]).astype(DTYPES[kind]).tobytes()
 
 
@@ -166,7 +166,7 @@ def store_pair(address: int, first: float, second: float) -> None:
 
 
 def load_bits(address: int) -> int:
-    """The bytes from `address` to the next multiple of 8. Address 0 reads as 0."""
+    """Load the bytes from `address` to the next multiple of 8. Address 0 reads as 0."""
     return int.from_bytes(ctypes.string_at(address, 8 - address % 8), "little") if address else 0
 
 
@@ -182,22 +182,22 @@ def store(address: int, kind: int, value: float) -> None:
     _at(address, kind)[:] = np.array([value])
 
 
-def post(address: int, value: float, stamp: int) -> None:
-    """Store both at once, for other blocks to see."""
-    with _news:
-        ctypes.memmove(address, struct.pack("dq", value, stamp), 16)
-        _news.notify_all()
+def atomic_store(address: int, value: float, launch_id: int) -> None:
+    """Store a value and its launch's id at once, for other blocks to see."""
+    with _stored:
+        ctypes.memmove(address, struct.pack("dq", value, launch_id), 16)
+        _stored.notify_all()
 
 
-def peek(address: int) -> tuple[float, int]:
-    with _news:
-        value, stamp = struct.unpack("dq", ctypes.string_at(address, 16))
-    return np.float64(value), stamp
+def atomic_load(address: int) -> tuple[float, int]:
+    with _stored:
+        value, launch_id = struct.unpack("dq", ctypes.string_at(address, 16))
+    return np.float64(value), launch_id
 
 
 def pause() -> None:
     """Let other threads run before polling again."""
     if time.monotonic() > _this.deadline:
         raise RuntimeError("a block waits for one that is not running")
-    with _news:
-        _news.wait(0.01)
+    with _stored:
+        _stored.wait(0.01)

@@ -1,8 +1,9 @@
-"""The quick way through a call that is like an earlier one.
+"""The fast path for a call that is like an earlier one.
 
 A small tensor's kernel takes less time than checking its arguments does. But the checks look only
 at shapes, strides and dtypes. So the first call of each form goes through them, and if its arrays
-turn out to need no copy, later calls of that form go straight to the launch.
+turn out to need no copy, later calls of that form go straight to the launch. For any other
+call, the functions here return None.
 """
 
 import operator
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike
-from bnserve_kernels.batch import Batch
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.cuda.arguments import BACKWARD, REDUCE, VECTOR_BYTES, WRITE, kinds_of
-from bnserve_kernels.cuda.array import DeviceArray
-from bnserve_kernels.cuda.borrow import borrow, torch_stream
+from bnserve_kernels.cuda.arguments import VECTOR_BYTES, kinds_of
+from bnserve_kernels.cuda.array import DeviceArray, borrow, torch_stream
 from bnserve_kernels.cuda.launch import Launch, Output, launch_for, output_for
+from bnserve_kernels.device import Batch
+from bnserve_kernels.job import GRADIENT_SUMS, INPUT_GRADIENT, MOMENTS, NORMALIZE
 from bnserve_kernels.results import Gradients, Moments, Normalized
 
 _MOST_FORMS = 4096
@@ -25,7 +26,7 @@ _OUT, _X, _DY, _MEAN, _VARIANCE = 0, 2, 3, 6, 7
 """Places among the addresses of `Launch.queue`."""
 
 
-class _Route(NamedTuple):
+class _Prepared(NamedTuple):
     launch: Launch
     output: Output
     kinds: int
@@ -35,15 +36,14 @@ class _Route(NamedTuple):
     """Whether some array is ordered by torch's current stream."""
 
 
-_routes: dict[tuple[Any, ...], _Route | None] = {}
+_by_form: dict[tuple[Any, ...], _Prepared | None] = {}
 
 
 def moments(x: TensorLike, axes: Axes) -> Moments | None:
-    """Each function here returns None for a call that must go the long way."""
-    route, addresses = _find(REDUCE, axes, (x, None, None, None, None, None))
-    if route is None:
+    prepared, addresses = _find(MOMENTS, axes, (x, None, None, None, None, None))
+    if prepared is None:
         return None
-    launch = route.launch
+    launch = prepared.launch
     return Moments(launch.count, *launch.vectors(launch.queue(addresses, 0, (0.0, False))))
 
 
@@ -57,11 +57,11 @@ def forward(
     epsilon: float,
     outside: bool,
 ) -> Normalized | None:
-    operation = REDUCE | WRITE if mean is None else WRITE
-    route, addresses = _find(operation, axes, (x, None, scale, bias, mean, variance))
-    if route is None:
+    operation = MOMENTS | NORMALIZE if mean is None else NORMALIZE
+    prepared, addresses = _find(operation, axes, (x, None, scale, bias, mean, variance))
+    if prepared is None:
         return None
-    launch, output, kinds, given, _ = route
+    launch, output, kinds, given, _ = prepared
     y = output.take()
     addresses[_OUT] = y.address
     vectors = launch.vectors(
@@ -84,20 +84,21 @@ def backward(
     epsilon: float,
     outside: bool,
 ) -> Gradients | None:
-    """In training."""
-    operation = BACKWARD | REDUCE | WRITE
-    route, addresses = _find(operation, axes, (x, dy, scale, None, mean, variance))
-    if route is None:
+    operation = GRADIENT_SUMS | INPUT_GRADIENT
+    prepared, addresses = _find(operation, axes, (x, dy, scale, None, mean, variance))
+    if prepared is None:
         return None
-    launch, output, kinds, _, _ = route
+    launch, output, kinds, _, _ = prepared
     dx = output.take()
     addresses[_OUT] = dx.address
     results = launch.queue(addresses, kinds, (checks.number("epsilon", epsilon), outside))
     return Gradients(dx, *launch.vectors(results))
 
 
-def _find(operation: int, axes: Axes, arrays: tuple[Any, ...]) -> tuple[_Route | None, list[int]]:
-    """The route for `arrays`, which follow `_NAMES`, and their addresses for `Launch.queue`."""
+def _find(
+    operation: int, axes: Axes, arrays: tuple[Any, ...]
+) -> tuple[_Prepared | None, list[int]]:
+    """Look up the launch for `arrays`, which follow `_NAMES`, and list their addresses for it."""
     form: list[Any] = [operation, axes]
     addresses = [0] * 11
     place, torch = _X, sys.modules.get("torch")
@@ -120,18 +121,18 @@ def _find(operation: int, axes: Axes, arrays: tuple[Any, ...]) -> tuple[_Route |
         return None, addresses
     key = tuple(form)
     try:
-        route = _routes[key]
+        prepared = _by_form[key]
     except KeyError:
-        if len(_routes) >= _MOST_FORMS:
-            _routes.clear()
-        route = _routes[key] = _survey(operation, axes, arrays)
-    return None if route and route.torch and torch_stream(torch) else route, addresses
+        if len(_by_form) >= _MOST_FORMS:
+            _by_form.clear()
+        prepared = _by_form[key] = _prepare(operation, axes, arrays)
+    return None if prepared and prepared.torch and torch_stream(torch) else prepared, addresses
 
 
-def _survey(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Route | None:
-    """Check a call, and return its route if every array is on the GPU and can be read in place."""
+def _prepare(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Prepared | None:
+    """Check a call, and prepare its launch if every array can be read in place on the GPU."""
     named = dict(zip(_NAMES, arrays, strict=True))
-    required = ("x", "dy", "mean", "variance") if operation & BACKWARD else ("x",)
+    required = ("x", "dy", "mean", "variance") if operation & GRADIENT_SUMS else ("x",)
     if any(named[name] is None for name in required):
         return None
     views = [None if array is None else borrow(name, array) for name, array in named.items()]
@@ -142,7 +143,7 @@ def _survey(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Route | None
     layout = batch.layout
     if not all(map(operator.is_, read, views)) or layout.result_order != layout.order:
         return None
-    return _Route(
+    return _Prepared(
         launch_for(layout, operation),
         output_for(layout),
         kinds_of(view and view.dtype for view in read[2:]),

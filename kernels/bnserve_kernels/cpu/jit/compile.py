@@ -5,9 +5,7 @@ called by name, so that its callers never optimize it again. An `entry` is calle
 A `primitive` emits LLVM instructions.
 """
 
-import contextlib
 import functools
-import hashlib
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -16,9 +14,11 @@ from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_origin, get_typ
 
 import llvmlite.binding
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import caching, cgutils, registry, serialize
+from numba.core.compiler import CompileResult
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, overload
 
@@ -33,15 +33,27 @@ Emitter: TypeAlias = tuple[Type, Callable[..., Any]]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": False, "_nrt": False}
 _CPU = registry.cpu_target.target_context
 TRIPLE, CPU_NAME, CPU_FEATURES = _CPU.codegen().magic_tuple()
+_SCALARS = {int: types.int64, float: types.float64, type(None): types.none}
+_DISPATCHERS: list[Any] = []
+"""Keeps alive the objects that own the machine code."""
+
+
+class PointerType(types.CPointer):  # type: ignore[misc]
+    """The Numba type of a raw pointer. Python passes a NumPy array, or None for null."""
+
+    def __init__(self, dtype: Type) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
 
 
 def type_of(annotation: Any) -> Type:
-    """The Numba type of int, float, None, `Annotated[..., type]` or a named tuple of those."""
+    """Return the Numba type of a scalar class, an `Annotated` type or a named tuple of those."""
     if get_origin(annotation) is Annotated:
-        return annotation.__metadata__[0]
+        kind = annotation.__metadata__[0]
+        return PointerType(numba.from_dtype(kind)) if isinstance(kind, np.dtype) else kind
     if issubclass(annotation, tuple):
         return types.BaseTuple.from_types(_annotated_types(annotation), annotation)
-    return {int: types.int64, float: types.float64, type(None): types.none}[annotation]
+    return _SCALARS[annotation]
 
 
 def llvm_type(numba_type: Type) -> Any:
@@ -53,12 +65,14 @@ def convert(builder: Any, value: Any, source: Type, target: Type) -> Any:
 
 
 def inline(function: Function) -> Function:
+    """Make `function` callable from compiled code, into which it is pasted."""
     options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
     overload(function, jit_options=options, strict=False, target="cpu")(lambda *_: function)
     return function
 
 
 def native(function: Function) -> Function:
+    """Compile `function` now, for compiled code to call by name."""
     compiled = _compile(function, no_cpython_wrapper=True)
     result, parameters = compiled.signature.return_type, compiled.signature.args
     symbol = f"{function.__module__}.{function.__name__}"
@@ -74,13 +88,16 @@ def native(function: Function) -> Function:
     return function
 
 
-def entry(function: Function, **options: bool) -> Function:
-    """The compiled function itself: Numba's dispatch on types would double a small call's cost."""
-    return cast(Function, _compile(function, **options).entry_point)
+def entry(function: Function) -> Function:
+    """Compile `function` now, for Python to call.
+
+    The result is the machine code's own wrapper: Numba's dispatch would double a small call's cost.
+    """
+    return cast(Function, _compile(function).entry_point)
 
 
 def primitive(define: Callable[..., Emitter]) -> Callable[..., Any]:
-    """`define` takes the types of the arguments, where compiled code passes their values."""
+    """Make a function of LLVM instructions. `define` gets the types of a call's arguments."""
     _register(define, define)
     return define
 
@@ -91,7 +108,7 @@ def operator_for(left: type, function: Callable[..., Any], define: Callable[...,
 
 
 def specialized(function: Function, variants: Sequence[int]) -> Function:
-    """An inline `function(variant, ...)`, with a copy in which each of `variants` is a constant.
+    """Inline `function(variant, ...)`, with a copy in which each of `variants` is a constant.
 
     LLVM then drops every test of the variant from that copy. Other variants share one that tests.
     """
@@ -145,63 +162,34 @@ def _annotated_types(annotated: Any) -> list[Type]:
 
 
 def _compile(function: Callable[..., Any], **options: bool) -> Any:
+    """Compile `function` for its annotated types, or load it from the cache."""
     *parameters, result = _annotated_types(function)
+    path = cache_folder() / f"{function.__module__}.{function.__name__}.nbc"
     dispatcher = numba.njit(**_OPTIONS, **options)(function)
-    dispatcher._cache = _Cache(function)
-    dispatcher.compile(result(*parameters))
+    dispatcher._cache = _Cache(path)
+    with cache.lock_if_missing(path):
+        dispatcher.compile(result(*parameters))
     _DISPATCHERS.append(dispatcher)
     return dispatcher.overloads[tuple(parameters)]
 
 
-_DISPATCHERS: list[Any] = []
-"""They own the machine code."""
-
-
 @functools.cache
 def cache_folder() -> Path:
-    toolchain = sys.version, numba.__version__, CPU_NAME, CPU_FEATURES
-    return cache.folder_for(Path(__file__).parent, *toolchain)
+    toolchain = sys.version, numba.__version__, TRIPLE, CPU_NAME, CPU_FEATURES
+    return cache.folder_for(Path(__file__).parents[1], *toolchain)
 
 
-class _Locator(caching.UserWideCacheLocator):  # type: ignore[misc]
-    @classmethod
-    def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
-        return cls(function, file)
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """Keeps a function in one checksummed file. Numba's own cache would load a damaged one."""
 
-    def get_cache_path(self) -> str:
-        return str(cache_folder())
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
-    def get_source_stamp(self) -> str:
-        return cache_folder().name
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        data = cache.read(self._path)
+        return CompileResult._rebuild(context, *pickle.loads(data)) if data else None
 
-
-class _Files:
-    """One checksummed file for each compiled function, in place of Numba's unchecked two."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._name = f"{function.__module__}.{function.__name__}"
-
-    def load(self, key: object) -> Any:
-        data = cache.read(self._path(key))
-        return data and pickle.loads(data)
-
-    def save(self, key: object, compiled: object) -> None:
-        cache.write(self._path(key), serialize.dumps(compiled))
-
-    def _path(self, key: object) -> Path:
-        variant = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-        return cache_folder() / f"{self._name}-{variant}.nbc"
-
-
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache, in our folder. One that is unwritable or damaged costs only a compilation."""
-
-    class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
-        _locator_classes = (_Locator,)
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._cache_file = _Files(function)
-
-    def _guard_against_spurious_io_errors(self) -> contextlib.suppress:
-        return contextlib.suppress(OSError)
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if not compiled.library.has_dynamic_globals:  # Addresses hold in one process only.
+            cache.write(self._path, serialize.dumps(compiled._reduce()))

@@ -1,20 +1,44 @@
-"""A vector of 16 numbers for compiled code. LLVM spreads it over the registers that a CPU has."""
+"""Vectors of 16 numbers for compiled code, and their loads and stores in the four dtypes.
+
+LLVM spreads a vector over the registers that a CPU has. Every dtype passes through float64, and
+LLVM cancels a widening that a narrowing follows.
+"""
 
 import functools
 import operator
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from bnserve_kernels.cpu.compile import Emitter, Type, convert, llvm_type, operator_for, primitive
-from bnserve_kernels.cpu.memory import LINE, call, element_of
+from bnserve_kernels.arrays import FLOATS
+from bnserve_kernels.cpu.jit.compile import (
+    CPU_FEATURES,
+    TRIPLE,
+    Emitter,
+    Type,
+    convert,
+    inline,
+    llvm_type,
+    operator_for,
+    primitive,
+)
+from bnserve_kernels.cpu.jit.memory import LINE, call, element_of, pointer_to
+from bnserve_kernels.job import Bytes
 
 LANES = 16
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(len(FLOATS))
+DTYPE = 3
+"""The bits of a loop's variant that hold one of those dtypes."""
 Lanes: TypeAlias = Any
 """A vector. It takes Python's operators, with a vector or a scalar on the right."""
 _INT32 = ir.IntType(32)
+_HALF_INSTRUCTIONS = "+f16c" in CPU_FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_REBIAS = (127 - 15) << 23
+"""The gap between the exponent fields of float32 and float16."""
 
 
 class LanesType(types.Type):  # type: ignore[misc]
@@ -90,7 +114,7 @@ def _first(builder: Any, count: Any) -> Any:
 
 @primitive
 def lanes_between(start: Type, stop: Type) -> Emitter:
-    """True in the lanes from `start` up to `stop`."""
+    """Return flags that are true in the lanes from `start` up to `stop`."""
     return _FLAGS, lambda builder, a, b: builder.and_(
         builder.not_(_first(builder, a)), _first(builder, b)
     )
@@ -105,7 +129,7 @@ def where(flags: Type, chosen: Type, other: Type) -> Emitter:
 
 @primitive
 def multiply_add(a: Type, b: Type, c: Type) -> Emitter:
-    """a·b + c, rounded once where the CPU can."""
+    """Compute a·b + c, rounded once where the CPU can."""
     return a, lambda builder, *values: call(
         builder, f"llvm.fmuladd.{_suffix(a)}", llvm_type(a), *values
     )
@@ -113,7 +137,7 @@ def multiply_add(a: Type, b: Type, c: Type) -> Emitter:
 
 @primitive
 def unfoldable(scalar: Type) -> Emitter:
-    """The same value, hidden from the optimizer."""
+    """Hide a value from the optimizer."""
     return scalar, lambda builder, value: call(
         builder, "llvm.arithmetic.fence.f64", value.type, value
     )
@@ -121,7 +145,7 @@ def unfoldable(scalar: Type) -> Emitter:
 
 @primitive
 def total(lanes: Type) -> Emitter:
-    """The sum of the lanes, taken pairwise."""
+    """Add up the lanes, pairwise."""
 
     def emit(builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
@@ -135,7 +159,7 @@ def total(lanes: Type) -> Emitter:
 
 @primitive
 def astype(like: Type, lanes: Type) -> Emitter:
-    """The same values in wider or narrower floats, or in wider or narrower unsigned integers."""
+    """Widen or narrow each lane, among floats or among unsigned integers."""
     source, target = lanes.dtype, element_of(like)
     narrow, widen = ("fptrunc", "fpext") if isinstance(source, types.Float) else ("trunc", "zext")
     name, result = widen if target.bitwidth > source.bitwidth else narrow, LanesType(target)
@@ -144,14 +168,14 @@ def astype(like: Type, lanes: Type) -> Emitter:
 
 @primitive
 def view(like: Type, lanes: Type) -> Emitter:
-    """The same bits as another type."""
+    """Reinterpret each lane's bits as another type."""
     result = LanesType(element_of(like))
     return result, lambda builder, _, value: builder.bitcast(value, llvm_type(result))
 
 
 @primitive
 def high_halves(words: Type) -> Emitter:
-    """The upper 16 of each 32 bits."""
+    """Keep the upper 16 of each 32 bits."""
 
     def emit(builder: Any, value: Any) -> Any:
         halves = builder.bitcast(value, ir.VectorType(ir.IntType(16), 2 * LANES))
@@ -162,7 +186,7 @@ def high_halves(words: Type) -> Emitter:
 
 @primitive
 def read(pointer: Type, count: Type) -> Emitter:
-    """`count` elements at any alignment, then zeros. A constant 16 makes it a plain load."""
+    """Load `count` elements at any alignment, then zeros. A constant 16 makes it a plain load."""
     result = LanesType(pointer.dtype)
 
     def emit(builder: Any, source: Any, lanes: Any) -> Any:
@@ -190,3 +214,80 @@ def write_past_cache(pointer: Type, lanes: Type) -> Emitter:
         store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     return types.none, emit
+
+
+@inline
+def itemsize(variant: int) -> int:
+    return 8 if variant & DTYPE == FLOAT64 else 4 if variant & DTYPE == FLOAT32 else 2
+
+
+@inline
+def load(variant: int, tensor: Bytes, at: int, count: int) -> Lanes:
+    """Load `count` elements of a tensor from index `at`, as float64."""
+    if variant & DTYPE == FLOAT64:
+        return read(pointer_to(np.float64, tensor) + at, count)
+    if variant & DTYPE == FLOAT32:
+        return astype(np.float64, read(pointer_to(np.float32, tensor) + at, count))
+    bits = read(pointer_to(np.uint16, tensor) + at, count)
+    if variant & DTYPE == BFLOAT16:
+        return astype(np.float64, view(np.float32, astype(np.uint32, bits) << 16))
+    return astype(np.float64, _from_float16(bits))
+
+
+@inline
+def store(variant: int, tensor: Bytes, at: int, values: Lanes, count: int) -> None:
+    """Round `count` values to a tensor's dtype, and store them from index `at`."""
+    if variant & DTYPE == FLOAT64:
+        write(pointer_to(np.float64, tensor) + at, astype(np.float64, values), count)
+    elif variant & DTYPE == FLOAT32:
+        write(pointer_to(np.float32, tensor) + at, astype(np.float32, values), count)
+    else:
+        singles = astype(np.float32, values)
+        bits = _to_float16(singles) if variant & DTYPE == FLOAT16 else _to_bfloat16(singles)
+        write(pointer_to(np.uint16, tensor) + at, bits, count)
+
+
+@inline
+def _rounded(bits: Lanes, dropped: int) -> Lanes:
+    """Drop the lowest `dropped` bits, rounding to nearest and ties to even."""
+    return (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
+
+
+@inline
+def _to_bfloat16(values: Lanes) -> Lanes:
+    """Round to bfloat16. A NaN must have no payload in its low half, or it could be lost."""
+    bits = view(np.uint32, values)
+    return high_halves(where(bits & 0x10000 == 0, bits + 0x7FFF, bits + 0x8000))
+
+
+if _HALF_INSTRUCTIONS:
+
+    @primitive
+    def _from_float16(bits: Type) -> Emitter:
+        result = LanesType(types.float32)
+        return result, lambda b, value: b.fpext(b.bitcast(value, _HALVES), llvm_type(result))
+
+    @primitive
+    def _to_float16(values: Type) -> Emitter:
+        result = LanesType(types.uint16)
+        return result, lambda b, value: b.bitcast(b.fptrunc(value, _HALVES), llvm_type(result))
+
+else:
+
+    @inline
+    def _from_float16(halves: Lanes) -> Any:
+        bits = astype(np.uint32, halves)
+        magnitude = (bits & 0x7FFF) << 13
+        finite = view(np.uint32, view(np.float32, magnitude) * 2.0**112)
+        widened = where(magnitude < 0x7C00 << 13, finite, magnitude | 0x7F800000)
+        return view(np.float32, widened | (bits & 0x8000) << 16)
+
+    @inline
+    def _to_float16(values: Lanes) -> Any:
+        bits = view(np.uint32, values)
+        magnitude = view(np.float32, bits & 0x7FFFFFFF)
+        # The last place of 0.5 is the smallest float16, so adding it rounds a denormal.
+        denormal = view(np.uint32, magnitude + 0.5) - 0x3F000000
+        normal = _rounded(view(np.uint32, magnitude) - _REBIAS, 13)
+        half = where(magnitude < 65536.0, where(magnitude < 2.0**-14, denormal, normal), 0x7C00)
+        return astype(np.uint16, where(values == values, half, 0x7E00) | bits >> 16 & 0x8000)

@@ -8,24 +8,16 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import types
-from numba.extending import NativeValue, models, register_model, unbox
 
 from bnserve_kernels.arrays import FLOATS, Array, DType, Shape
-from bnserve_kernels.cpu.compile import Type, inline, llvm_type, native, type_of
-from bnserve_kernels.cpu.elements import load, store
-from bnserve_kernels.cpu.memory import (
-    Doubles,
-    Integers,
-    PointerType,
-    c_function,
-    pointer_at,
-    stack,
-)
-from bnserve_kernels.cpu.plan import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from bnserve_kernels.cpu.simd import LANES, read, write
-from bnserve_kernels.cpu.system import call_at
+from bnserve_kernels.cpu.jit import simd
+from bnserve_kernels.cpu.jit.compile import inline, native, type_of
+from bnserve_kernels.cpu.jit.memory import ObjectType, c_function, call_at, pointer_at, stack
+from bnserve_kernels.cpu.jit.simd import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, LANES
 from bnserve_kernels.errors import FailedPrecondition
+from bnserve_kernels.job import Doubles, Integers
 
+Tensor: TypeAlias = Annotated[Any, ObjectType()]
 INT64, _OTHER = len(FLOATS), len(FLOATS) + 1
 """The dtypes that follow those of `FLOATS`."""
 _CPU, _INT, _FLOAT, _BFLOAT = 1, 0, 2, 4
@@ -57,25 +49,6 @@ def exporter_of(tensor_type: Any) -> int:
 def pack_form(dtype: DType, shape: Shape, strides: Shape) -> Array:
     """Describe the tensors that `address_of` is to accept. Strides count elements."""
     return np.array([FLOATS.index(dtype), len(shape), *shape, *strides], np.int64)
-
-
-class _TensorType(PointerType):
-    """Any Python object as its address, and None as null."""
-
-    def __init__(self) -> None:
-        super().__init__(types.uint8)
-        self.name = "Tensor"
-
-
-def _unbox(pointer: Type, value: Any, boxing: Any) -> Any:
-    builder, null = boxing.builder, llvm_type(pointer)(None)
-    is_none = builder.icmp_unsigned("==", value, boxing.pyapi.borrow_none())
-    return NativeValue(builder.select(is_none, null, builder.bitcast(value, null.type)))
-
-
-register_model(_TensorType)(models.PointerModel)
-unbox(_TensorType)(_unbox)
-Tensor: TypeAlias = Annotated[Any, _TensorType()]
 
 
 class _DLTensor(NamedTuple):
@@ -157,7 +130,7 @@ def read_vector(source: Vector, channels: int, target: Doubles) -> None:
     elements = pointer_at(np.uint8, source.address)
     for at in range(0, channels, LANES):
         lanes = min(LANES, channels - at)
-        write(target + at, load(source.dtype, elements, at, lanes), lanes)
+        simd.write(target + at, simd.load(source.dtype, elements, at, lanes), lanes)
 
 
 @native
@@ -165,4 +138,4 @@ def write_vector(target: Vector, channels: int, source: Doubles) -> None:
     elements = pointer_at(np.uint8, target.address)
     for at in range(0, channels, LANES):
         lanes = min(LANES, channels - at)
-        store(target.dtype, elements, at, read(source + at, lanes), lanes)
+        simd.store(target.dtype, elements, at, simd.read(source + at, lanes), lanes)

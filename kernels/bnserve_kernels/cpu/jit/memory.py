@@ -1,35 +1,36 @@
-"""Raw pointers for compiled code: they index and add as in C, and are false when null."""
+"""Pointers, atomics and calls to C, for compiled code.
+
+Pointers index and add as in C, and are false when null.
+"""
 
 import operator
+import time
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, models, register_model, unbox
 
-from bnserve_kernels.cpu.compile import Emitter, Type, llvm_type, operator_for, primitive
+from bnserve_kernels.cpu.jit.compile import (
+    Emitter,
+    PointerType,
+    Type,
+    inline,
+    llvm_type,
+    operator_for,
+    primitive,
+)
 
 LINE = 64
 """Bytes in a cache line."""
 _INT32 = ir.IntType(32)
 
 
-class PointerType(types.CPointer):  # type: ignore[misc]
-    """From Python it is passed as a NumPy array, or as None for null."""
-
-    def __init__(self, dtype: Type) -> None:
-        super().__init__(dtype)
-        self.name = f"Pointer({dtype})"
-
-
 register_model(PointerType)(models.PointerModel)
 
 Pointer: TypeAlias = Any
-Bytes: TypeAlias = Annotated[Pointer, PointerType(types.uint8)]
-Integers: TypeAlias = Annotated[Pointer, PointerType(types.int64)]
-Doubles: TypeAlias = Annotated[Pointer, PointerType(types.float64)]
 
 
 def _unbox(pointer: Type, array: Any, boxing: Any) -> Any:
@@ -48,21 +49,39 @@ operator_for(PointerType, operator.add, lambda p, _: (p, lambda b, base, n: b.ge
 operator_for(PointerType, bool, lambda _: (types.boolean, cgutils.is_not_null))
 
 
+class ObjectType(PointerType):
+    """Any Python object as its address, and None as null."""
+
+    def __init__(self) -> None:
+        super().__init__(types.uint8)
+        self.name = "Object"
+
+
+def _unbox_object(pointer: Type, value: Any, boxing: Any) -> Any:
+    builder, null = boxing.builder, llvm_type(pointer)(None)
+    is_none = builder.icmp_unsigned("==", value, boxing.pyapi.borrow_none())
+    return NativeValue(builder.select(is_none, null, builder.bitcast(value, null.type)))
+
+
+register_model(ObjectType)(models.PointerModel)
+unbox(ObjectType)(_unbox_object)
+
+
 def element_of(like: Type) -> Type:
-    """The element type that a NumPy scalar class or a pointer stands for."""
+    """Return the element type that a NumPy scalar class or a pointer stands for."""
     return like.instance_type if isinstance(like, types.NumberClass) else like.dtype
 
 
 @primitive
 def pointer_to(like: Type, pointer: Type) -> Emitter:
-    """`pointer`, as one to the elements that `like` stands for."""
+    """Cast `pointer` to one to the elements that `like` stands for."""
     result = PointerType(element_of(like))
     return result, lambda builder, _, value: builder.bitcast(value, llvm_type(result))
 
 
 @primitive
 def pointer_at(like: Type, _: Type) -> Emitter:
-    """An address as a pointer to the elements that `like` stands for. 0 gives null."""
+    """Turn an address into a pointer to the elements that `like` stands for. 0 gives null."""
     result = PointerType(element_of(like))
     return result, lambda builder, _, value: builder.inttoptr(value, llvm_type(result))
 
@@ -73,7 +92,7 @@ def address(pointer: Type) -> Emitter:
 
 
 def stack(element: Type, count: int) -> Callable[[], Pointer]:
-    """A primitive that gives `count` uninitialized elements, which last as long as its caller."""
+    """Make a primitive that gives `count` uninitialized elements on its caller's stack."""
     return primitive(
         lambda: (PointerType(element), lambda builder: _reserve(builder, element, count))
     )
@@ -93,7 +112,7 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 def c_function(name: str) -> Callable[..., int]:
-    """A C function whose arguments and result, if any, are integers or pointers."""
+    """Declare a C function whose arguments and result, if any, are integers or pointers."""
     return primitive(
         lambda *_: (types.int64, lambda builder, *args: call(builder, name, ir.IntType(64), *args))
     )
@@ -115,3 +134,62 @@ def prefetch(pointer: Type) -> Emitter:
 def fence() -> Emitter:
     """Make earlier streamed stores visible to other threads."""
     return types.none, lambda builder: builder.fence("seq_cst")
+
+
+_MONOTONIC = time.CLOCK_MONOTONIC
+_timespec = stack(types.int64, 2)
+
+
+yield_cpu = c_function("sched_yield")
+release_gil = c_function("PyEval_SaveThread")
+take_gil = c_function("PyEval_RestoreThread")
+# CPython's own locks are the one portable semaphore, and they work without the GIL.
+new_lock = c_function("PyThread_allocate_lock")
+acquire = c_function("PyThread_acquire_lock")
+release = c_function("PyThread_release_lock")
+_clock_gettime = c_function("clock_gettime")
+
+
+@inline
+def nanoseconds() -> int:
+    now = _timespec()
+    _clock_gettime(_MONOTONIC, address(now))
+    return int(now[0] * 1_000_000_000 + now[1])
+
+
+@primitive
+def call_at(*_: Type) -> Emitter:
+    """Call the C function at the first argument's address with the others, for any int it gives."""
+
+    def emit(builder: Any, function: Any, *args: Any) -> Any:
+        prototype = ir.FunctionType(_INT32, [arg.type for arg in args])
+        return builder.call(builder.inttoptr(function, prototype.as_pointer()), args)
+
+    return types.int32, emit
+
+
+@primitive
+def atomic_load(pointer: Type) -> Emitter:
+    return types.int64, lambda builder, word: builder.load_atomic(word, "acquire", 8)
+
+
+@primitive
+def atomic_exchange(pointer: Type, value: Type) -> Emitter:
+    """Store `value`, and return what was there."""
+    return types.int64, lambda builder, *args: builder.atomic_rmw("xchg", *args, "seq_cst")
+
+
+@primitive
+def atomic_add(pointer: Type, value: Type) -> Emitter:
+    """Add `value`, and return what was there."""
+    return types.int64, lambda builder, *args: builder.atomic_rmw("add", *args, "seq_cst")
+
+
+@primitive
+def compare_exchange(pointer: Type, old: Type, new: Type) -> Emitter:
+    """Store `new` if `old` is there, and say whether it was."""
+
+    def emit(builder: Any, *args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "seq_cst"), 1)
+
+    return types.boolean, emit
