@@ -18,6 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -31,6 +36,7 @@ class StreamRequest(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     SHARED_BYTES_FIELD_NUMBER: _builtins.int
     USE_DIRECT_FIELD_NUMBER: _builtins.int
+    USE_PIPES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes, about 1 MiB, of the attachments of the latest call, which may be in this frame.
     A chunk never spans two attachments, and no call may start until all have arrived.
@@ -41,6 +47,16 @@ class StreamRequest(_message.Message):
     """Moves all later frames, both ways, to the direct channel whose ticket has been presented. The
     stream itself stays open, and carries the final status.
     """
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def use_pipes(self) -> _builtins.bool:
+        """Ignored."""
+
+    @use_pipes.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def use_pipes(self, value: _builtins.bool) -> None:
+        """Ignored."""
+
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]:
         """New calls. Only the last may have attachments that come in chunks."""
@@ -57,10 +73,11 @@ class StreamRequest(_message.Message):
         release: _abc.Iterable[_builtins.bytes] | None = ...,
         shared_bytes: _builtins.int | None = ...,
         use_direct: _builtins.bool = ...,
+        use_pipes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "chunk", b"chunk", "shared_bytes", b"shared_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_direct", b"use_direct"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "_shared_bytes", b"_shared_bytes", "calls", b"calls", "chunk", b"chunk", "release", b"release", "shared_bytes", b"shared_bytes", "use_direct", b"use_direct", "use_pipes", b"use_pipes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
     _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
@@ -586,6 +603,7 @@ class OpenResponse(_message.Message):
     REPLICATED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
     DIRECT_FIELD_NUMBER: _builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     retention: _builtins.float
     """Seconds for which request ids are remembered. Do not retry by one after half of it."""
     numbers_writes: _builtins.bool
@@ -598,6 +616,11 @@ class OpenResponse(_message.Message):
     def direct(self) -> _containers.RepeatedCompositeFieldContainer[Global___DirectOffer]:
         """The direct channels to try, best first. Using one is optional."""
 
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def shared_memory(self) -> Global___SharedMemory:
+        """Never set. Shared memory comes with a direct channel."""
+
     def __init__(
         self,
         *,
@@ -606,10 +629,11 @@ class OpenResponse(_message.Message):
         replicated: _builtins.bool = ...,
         heartbeat_seconds: _builtins.float = ...,
         direct: _abc.Iterable[Global___DirectOffer] | None = ...,
+        shared_memory: Global___SharedMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shared_memory", b"shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat_seconds", b"heartbeat_seconds", "numbers_writes", b"numbers_writes", "replicated", b"replicated", "retention", b"retention"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat_seconds", b"heartbeat_seconds", "numbers_writes", b"numbers_writes", "replicated", b"replicated", "retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -658,3 +682,77 @@ class DirectOffer(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
 
 Global___DirectOffer: _TypeAlias = DirectOffer  # noqa: Y015
+
+@_deprecated("""This message has been marked as deprecated using proto message options.""")
+@_typing.final
+class SharedMemory(_message.Message):
+    """Never sent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    FD_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    """Unused."""
+    fd: _builtins.int
+    """Unused."""
+    name: _builtins.str
+    """Unused."""
+    size: _builtins.int
+    """Unused."""
+    @_builtins.property
+    def requests(self) -> Global___Pipe:
+        """Unused."""
+
+    @_builtins.property
+    def responses(self) -> Global___Pipe:
+        """Unused."""
+
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        fd: _builtins.int = ...,
+        name: _builtins.str = ...,
+        size: _builtins.int = ...,
+        requests: Global___Pipe | None = ...,
+        responses: Global___Pipe | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "responses", b"responses"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "name", b"name", "pid", b"pid", "requests", b"requests", "responses", b"responses", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
+
+@_deprecated("""This message has been marked as deprecated using proto message options.""")
+@_typing.final
+class Pipe(_message.Message):
+    """Never sent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FD_FIELD_NUMBER: _builtins.int
+    INODE_FIELD_NUMBER: _builtins.int
+    fd: _builtins.int
+    """Unused."""
+    inode: _builtins.int
+    """Unused."""
+    def __init__(
+        self,
+        *,
+        fd: _builtins.int = ...,
+        inode: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fd", b"fd", "inode", b"inode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pipe: _TypeAlias = Pipe  # noqa: Y015
