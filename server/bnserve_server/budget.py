@@ -21,15 +21,17 @@ _AMPLE_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20
 _LEAST_WAITERS = 8
 _IDLE_BYTES = 384 << 20
-"""For the process itself, which takes about 260 MiB once it has compiled the kernels."""
+"""The memory left to the process itself, which takes about 260 MiB with its kernels compiled."""
 
 
 def default_total(memory: int) -> int:
-    """Half of what an idle server leaves of `memory`. gRPC's own buffers need the other half."""
+    """Return half of what an idle server leaves of `memory`. gRPC's buffers need the rest."""
     return max((memory - _IDLE_BYTES) // 2, 32 << 20)
 
 
 class Budget:
+    """Counts the memory that calls reserve and that caches hold, and evicts to fit."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.reserved = 0
@@ -43,26 +45,26 @@ class Budget:
         self._waiters: list[asyncio.Future[None]] = []
 
     def try_reserve(self, nbytes: int) -> bool:
-        if self.reserved + nbytes > self._ceiling(nbytes):
+        if self.reserved + nbytes > self._limit_for(nbytes):
             return False
         self.reserved += nbytes
-        self._make_room(nbytes, reusable=nbytes)
+        self._evict_to_fit(nbytes, reusable=nbytes)
         return True
 
-    async def reserve(self, nbytes: int, patience: float, window: int = 0) -> None:
-        """Wait up to `patience` seconds for room, unless it could never fit or too many wait.
+    async def reserve(self, nbytes: int, timeout: float, window: int = 0) -> None:
+        """Reserve `nbytes`, waiting up to `timeout` seconds unless too many calls wait already.
 
         `window` is what the call's channel may queue meanwhile.
         """
         backlog = 2 * (CHUNK_BYTES + window)  # Its first frame and the window, each about twice.
         may_wait = self._backlog + backlog <= max(self.total // 4, _LEAST_WAITERS * backlog)
-        if nbytes <= self._ceiling(nbytes) and may_wait:
+        if nbytes <= self._limit_for(nbytes) and may_wait:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     return await self._wait_for(nbytes, backlog)
         raise ResourceExhausted(
             f"the call needs {nbytes} bytes, and the server's memory budget of {self.total} "
-            f"(--memory-budget) has room for {max(self._ceiling(nbytes) - self.reserved, 0)}",
+            f"(--memory-budget) has room for {max(self._limit_for(nbytes) - self.reserved, 0)}",
             "MEMORY_BUDGET",
         )
 
@@ -80,7 +82,7 @@ class Budget:
             return
         self._holdings[key] = nbytes, evict
         self.held += nbytes
-        self._make_room(nbytes, reusable=0)
+        self._evict_to_fit(nbytes, reusable=0)
 
     def holds(self, key: Hashable) -> bool:
         return key in self._holdings
@@ -109,11 +111,11 @@ class Budget:
         finally:
             self._backlog -= backlog
 
-    def _ceiling(self, nbytes: int) -> int:
-        """Large calls leave a little over, so that stalled ones cannot keep small ones out."""
+    def _limit_for(self, nbytes: int) -> int:
+        """Return the limit for a call. Large ones leave some over, so that small ones get in."""
         return self.total if nbytes <= _SMALL_BYTES else self.total - self.total // 16
 
-    def _make_room(self, added: int, reusable: int) -> None:
+    def _evict_to_fit(self, added: int, reusable: int) -> None:
         while self.reserved + self.held > self.total and self._holdings:
             _, (nbytes, evict) = self._holdings.popitem(last=False)
             self.held -= nbytes

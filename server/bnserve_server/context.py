@@ -1,4 +1,4 @@
-"""One call as an operation sees it: memory, tensors in and tensors out, whatever carries them."""
+"""The call context: how a handler reserves memory and moves tensors, on any transport."""
 
 import asyncio
 import contextlib
@@ -22,19 +22,25 @@ _TURN_SECONDS = 0.002
 
 
 class CallContext(Reader):
-    """As it stands this is a unary call, with every tensor inline. A stream's call extends it."""
+    """The context of a call whose tensors are all inline. `StreamCall` extends it."""
 
-    __slots__ = ("_budget", "_metrics", "_patience", "_reserved", "owner", "writable", "writer")
+    __slots__ = (
+        "_budget",
+        "_metrics",
+        "_reserved",
+        "_timeout",
+        "kept_handles",
+        "writable",
+        "writer",
+    )
 
-    def __init__(self, budget: Budget, metrics: Metrics, writable: bool, patience: float) -> None:
+    def __init__(self, budget: Budget, metrics: Metrics, writable: bool, timeout: float) -> None:
         self.attachments = ()
         self.writer: Writer = INLINE
         self.writable = writable
-        self.owner: set[bytes] | None = None
-        """The kept inputs of the call's stream."""
-        self._budget = budget
-        self._metrics = metrics
-        self._patience = patience
+        self.kept_handles: set[bytes] | None = None
+        """The handles of the inputs that the call's stream keeps. None in a unary call."""
+        self._budget, self._metrics, self._timeout = budget, metrics, timeout
         self._reserved = 0
 
     @property
@@ -43,17 +49,19 @@ class CallContext(Reader):
         return None
 
     @property
-    def is_parked(self) -> bool:
+    def is_waiting_for_ranks(self) -> bool:
         return self._budget.holds(self)
 
     def require_write(self) -> None:
         if not self.writable:
-            raise PermissionDenied("this call updates, syncs or keeps, and the token is read-only")
+            raise PermissionDenied(
+                "the token is read-only, so the call may not update, sync or keep"
+            )
 
     async def reserve(self, nbytes: int) -> None:
         if not self._budget.try_reserve(nbytes):
             began = perf_counter()
-            await self._budget.reserve(nbytes, self._patience, self._window())
+            await self._budget.reserve(nbytes, self._timeout, self._window())
             self._metrics.phases.observe(QUEUE, perf_counter() - began)
         self._reserved += nbytes
 
@@ -66,14 +74,14 @@ class CallContext(Reader):
         self._budget.release(nbytes)
 
     async def admit(
-        self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
+        self, scratch: int = 0, output: Spec | None = None, overwritable: pb.Tensor | None = None
     ) -> None:
-        """Reserve the inputs, `working` bytes and the output together, before any is allocated.
+        """Reserve memory for the inputs, `scratch` bytes and the output, before any is allocated.
 
-        `spare` is an input like the output, which that may be written over.
+        `overwritable` is an input of the output's shape and dtype, whose memory the output may use.
         """
         # The array, its copy in the message, and the serialized message.
-        await self.reserve(working + (3 * output.nbytes if output else 0))
+        await self.reserve(scratch + (3 * output.nbytes if output else 0))
 
     async def admit_reply(self, nbytes: int) -> None:
         """Reserve what it takes to send `nbytes` that are already in memory."""
@@ -82,16 +90,20 @@ class CallContext(Reader):
     async def receive(self) -> None:
         """Receive the call's input tensors."""
 
+    def attach(self, raw: Array) -> None:
+        """Make `raw` the only attachment, for a handler that translates another protocol."""
+        self.attachments = [raw]
+
     def is_shared(self, message: pb.Tensor) -> bool:
-        """Whether the tensor lies in memory that the client can change."""
+        """Say whether the tensor lies in memory that the client can change."""
         return False
 
     def writes_over(self, message: pb.Tensor) -> bool:
-        """Whether the client has asked for the output in a place that overlaps this input."""
+        """Say whether the client has asked for the output in a place that overlaps this input."""
         return False
 
     def output(self, spec: Spec) -> Array | None:
-        """Where to write the y or dx that `admit` was told of, if it matters."""
+        """Return the array to write y or dx into, or None if the kernel may allocate it."""
         return None
 
     def _window(self) -> int:
@@ -108,16 +120,17 @@ class CallContext(Reader):
                 turn_ends = perf_counter() + _TURN_SECONDS
 
     async def committed(self, write: asyncio.Future[T]) -> T:
+        """Wait for a queued write, and time that as the commit phase."""
         began = perf_counter()
         result = await write
         self._metrics.phases.observe(COMMIT, perf_counter() - began)
         return result
 
     @contextlib.contextmanager
-    def parked(self) -> Iterator[None]:
-        """Wait for other ranks without keeping them out: they may take this call's memory.
+    def waiting_for_ranks(self) -> Iterator[None]:
+        """Make the call's memory evictable while it waits, so that the other ranks can get in.
 
-        If they do, the call ends by asking for its input again, and then finds its round finished.
+        An evicted call ends by asking for its input again. The retry finds its round finished.
         """
         nbytes, evicted = self._reserved, False
 

@@ -45,7 +45,7 @@ def serve(
 
 @functools.cache
 def _loop() -> tuple[asyncio.AbstractEventLoop, int]:
-    """One for all embedded servers: grpc.aio has one poller, and every loop would race for it."""
+    """Return the loop that all embedded servers share, as several would race for gRPC's poller."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="bnserve-server", daemon=True).start()
     return loop, os.getpid()

@@ -1,4 +1,4 @@
-"""Running kernels: small ones on the event loop, the rest off it."""
+"""Where kernels run."""
 
 import asyncio
 import logging
@@ -18,15 +18,15 @@ from bnserve_server.observability.metrics import KERNEL, QUEUE, Metrics
 T = TypeVar("T")
 
 _INLINE_BYTES = 4 << 20
-"""Up to here a kernel takes about as long as the trip to another thread and back."""
+"""Up to this size a kernel takes about as long as the trip to another thread and back."""
 
 
 class KernelExecutor:
+    """Runs small CPU kernels on the event loop, and the rest on threads."""
+
     def __init__(self, kept: KeptInputs, config: Config, metrics: Metrics) -> None:
         self.device: DeviceName = "cuda" if config.device == "cuda" else "cpu"
-        self._config = config
-        self._kept = kept
-        self._phases = metrics.phases
+        self._config, self._kept, self._phases = config, kept, metrics.phases
         self._threads = ThreadPoolExecutor(max(2, machine.cpu_count()), "bnserve-kernel")
 
     def warm(self) -> None:
@@ -51,23 +51,21 @@ class KernelExecutor:
             self._phases.observe(KERNEL, perf_counter() - began)
             return result
         try:
-            return await self._elsewhere(kernel)
+            return await self._run_on_thread(kernel)
         except ResourceExhausted:
             # The GPU is full, and kept inputs are all that can be given up.
             self._kept.evict_all()
-            return await self._elsewhere(kernel)
+            return await self._run_on_thread(kernel)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    async def _elsewhere(self, kernel: Callable[[], T]) -> T:
+    async def _run_on_thread(self, kernel: Callable[[], T]) -> T:
         def timed() -> tuple[float, T, float]:
             return perf_counter(), kernel(), perf_counter()
 
-        queued = perf_counter()
-        began, result, ended = await asyncio.get_running_loop().run_in_executor(
-            self._threads, timed
-        )
+        loop, queued = asyncio.get_running_loop(), perf_counter()
+        began, result, ended = await loop.run_in_executor(self._threads, timed)
         self._phases.observe(QUEUE, began - queued)
         self._phases.observe(KERNEL, ended - began)
         return result

@@ -16,25 +16,23 @@ _HANDLE_BYTES = 16
 
 
 class KeptInputs:
+    """Holds inputs under random handles, until they are released, evicted or expire."""
+
     def __init__(self, budget: Budget, metrics: Metrics, lifetime: float) -> None:
-        self._budget = budget
-        self._metrics = metrics
-        self._lifetime = lifetime
+        self._budget, self._metrics, self._lifetime = budget, metrics, lifetime
         self._handles = _random_handles()
         self._inputs: dict[bytes, tuple[Buffer, set[bytes] | asyncio.TimerHandle]] = {}
 
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    def add(self, x: Buffer, owner: set[bytes] | None) -> bytes:
-        """Keep `x`, listed in its stream's `owner`. With no stream to end, it expires."""
+    def add(self, x: Buffer, stream_handles: set[bytes] | None) -> bytes:
+        """Keep `x` and return its handle. It ends with its stream or, with none, on a timer."""
         handle = next(self._handles)
-        if owner is None:
+        if stream_handles is None:
             timer = asyncio.get_running_loop().call_later(self._lifetime, self.release, handle)
             self._inputs[handle] = x, timer
         else:
-            self._inputs[handle] = x, owner
-            owner.add(handle)
+            self._inputs[handle] = x, stream_handles
+            stream_handles.add(handle)
+        self._metrics.kept[()] += 1
         self._budget.hold(
             handle, x.nbytes + _OVERHEAD_BYTES, functools.partial(self._evict, handle)
         )
@@ -49,11 +47,12 @@ class KeptInputs:
     def release(self, handle: bytes) -> None:
         if handle in self._inputs:
             self._budget.drop(handle)
-            _, tie = self._inputs.pop(handle)
-            if isinstance(tie, set):
-                tie.discard(handle)
+            self._metrics.kept[()] -= 1
+            _, expiry = self._inputs.pop(handle)
+            if isinstance(expiry, set):
+                expiry.discard(handle)
             else:
-                tie.cancel()
+                expiry.cancel()
 
     def evict_all(self) -> None:
         for handle in list(self._inputs):
@@ -65,7 +64,7 @@ class KeptInputs:
 
 
 def _random_handles() -> Iterator[bytes]:
-    """Many at a time, since each request for random bytes lets go of the GIL."""
+    """Yield handles, drawn many at a time since each draw releases the GIL."""
     while True:
         drawn = secrets.token_bytes(1024 * _HANDLE_BYTES)
         for start in range(0, len(drawn), _HANDLE_BYTES):

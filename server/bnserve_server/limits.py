@@ -1,4 +1,4 @@
-"""Holding names, shapes and the options themselves to the configured limits."""
+"""Checks of names, shapes and the options themselves against the configured limits."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ def check_options(config: Config) -> None:
 
 
 def name(config: Config, argument: str, text: str) -> str:
-    """Any text but NUL, which PostgreSQL cannot store."""
+    """Return a name if it fits the limit and has no NUL, which PostgreSQL cannot store."""
     if not 0 < len(text.encode()) <= config.max_name_bytes or "\0" in text:
         expected = f"1 to {config.max_name_bytes} bytes of text without NUL"
         raise invalid(argument, expected, repr(text[:60]) + f" ({len(text.encode())} bytes)")

@@ -1,4 +1,4 @@
-"""The parts of a server that operations work with, put together."""
+"""The wiring of a server's parts."""
 
 import asyncio
 import contextlib
@@ -21,16 +21,19 @@ from bnserve_server.store.committer import Committer
 from bnserve_server.store.database import Database
 from bnserve_server.store.transaction import Transaction
 
-_TIDY_SECONDS = 1.0
+_HOUSEKEEPING_SECONDS = 1.0
 
 
 class Services:
+    """Everything that handlers work with: the store, the state, the executor and the budget."""
+
     def __init__(self, config: Config, database: Database, reader: Database | None = None) -> None:
         self.config = config
-        self.metrics = metrics = Metrics(config)
         self.budget = budget = Budget(config.memory_budget or default_total(machine.memory_limit()))
+        self.metrics = metrics = Metrics(config, self._memory_used, lambda: self.drift.scores())
+        metrics.budget[()] = budget.total
         self.room = budget.total * 7 // 8
-        """How many bytes of state one call can always get, once others have finished."""
+        """The most bytes of state that one call can count on reserving, once others finish."""
         self.kept = KeptInputs(budget, metrics, config.retention_seconds)
         self.executor = KernelExecutor(self.kept, config, metrics)
         cache = Cache(budget, metrics)
@@ -39,21 +42,19 @@ class Services:
         self.receipts = Receipts(self.store, config)
         self.rounds = Rounds(self.store, self.receipts, config, metrics)
         self.updates = Updates(self.receipts, self.rounds, metrics)
-        self.drift = Drift(metrics)
+        self.drift: Drift = Drift(metrics)
 
-        metrics.budget[()] = budget.total
-        metrics.memory.sources["calls",] = lambda: budget.reserved
-        metrics.memory.sources["held",] = lambda: budget.held
-        metrics.kept.sources[()] = self.kept.__len__
-
-    async def count_store(self) -> None:
+    async def _count_store(self) -> None:
         """Bring the store's gauges up to date."""
         totals = await self.store.read(Transaction.totals)
         self.metrics.sessions[()], self.metrics.snapshots[()], self.metrics.stored[()] = totals
 
     async def housekeep(self) -> None:
-        """Do the housekeeping until cancelled. It also shows whether an idle store is up."""
-        await asyncio.gather(*map(_repeat, (self._trim, self.count_store, self._sweep)))
+        """Trim buffers and sweep the store until cancelled. This also notices an outage."""
+        await asyncio.gather(*map(_repeat, (self._trim, self._count_store, self._sweep)))
+
+    def _memory_used(self) -> dict[tuple[str, ...], float]:
+        return {("calls",): self.budget.reserved, ("held",): self.budget.held}
 
     async def _trim(self) -> None:
         self.budget.buffers.trim()
@@ -67,8 +68,8 @@ class Services:
         self.executor.close()
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(task: Callable[[], Awaitable[None]]) -> None:
     while True:
         with contextlib.suppress(Error):  # The committer has logged it.
-            await chore()
-        await asyncio.sleep(_TIDY_SECONDS)
+            await task()
+        await asyncio.sleep(_HOUSEKEEPING_SECONDS)

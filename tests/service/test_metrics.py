@@ -154,7 +154,7 @@ class Watch:
     """A drift monitor that is given every batch, of sessions with mean 5 and variance 9."""
 
     def __init__(self, **options):
-        self.metrics = Metrics(Config(**options))
+        self.metrics = Metrics(Config(**options), drift=lambda: self.drift.scores())
         self.drift = Drift(self.metrics)
 
     def session(self, channels, model="net", layer="bn", mean=5.0, variance=9.0):

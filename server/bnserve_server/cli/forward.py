@@ -78,7 +78,7 @@ def _read(path: Path) -> "Array":
 def _session(
     client: "Client", model: str, layer: str, convention: Any, first: "Array | None"
 ) -> "Session":
-    """The session, which is made to fit the `first` batch if it is absent and there is one."""
+    """Open the session, creating it to fit the `first` batch if it is absent and there is one."""
     from bnserve import NotFound
     from bnserve_kernels import checks, conventions
 

@@ -16,7 +16,7 @@ def option(name: str, kind: Any, default: Any, text: str, **settings: Any) -> in
 
 
 def declare(command: Any, parameters: list[inspect.Parameter]) -> None:
-    """Typer reads a command's options from its signature."""
+    """Give a command a signature, from which Typer reads its options."""
     command.__signature__ = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 

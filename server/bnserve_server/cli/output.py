@@ -13,7 +13,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def plain(value: object) -> str:
-    """Control characters spelt out, so that none can steer the terminal."""
+    """Spell out control characters, so that none can steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
@@ -33,7 +33,7 @@ def dump(data: object) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cut or wrapped, so that a name can be copied from it."""
+    """Print a table that is never cut or wrapped, so that a name can be copied from it."""
     from rich.cells import cell_len, set_cell_size
 
     cells = [
@@ -51,7 +51,7 @@ def counted(number: int, noun: str) -> str:
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[[int, int], object]]:
-    """A bar on the terminal, which pulses until it is told how many of how many are done."""
+    """Show a progress bar, which pulses until it is told how many of how many are done."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -24,7 +24,7 @@ _OPTIONS = [
 
 
 def remote(command: Callable[..., None]) -> Callable[..., None]:
-    """`command`, with the connection options in place of its first parameter, the client."""
+    """Wrap `command`, with the connection options in place of its first parameter, the client."""
 
     def run(
         *,

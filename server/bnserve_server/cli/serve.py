@@ -50,7 +50,7 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
 
 
 def parse_size(text: str | int) -> int:
-    """Bytes, or a number with a unit such as MiB, Gi or GB."""
+    """Parse a size: bytes, or a number with a unit such as MiB, Gi or GB."""
     if not (parts := _SIZE.fullmatch(str(text).strip())):
         raise typer.BadParameter(f"expected a size such as 512MiB or 4GB, got {text!r}")
     number, prefix, binary = parts.groups()

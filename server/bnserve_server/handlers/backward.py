@@ -4,7 +4,7 @@ from typing import Any
 
 import bnserve_kernels as kernels
 from bnserve_kernels import checks
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument
 from bnserve_kernels.results import GradientSums
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -25,7 +25,7 @@ async def backward(
 ) -> Later:
     synced = request.HasField("sync")
     if synced and (not request.training or request.recenter or request.HasField("sums")):
-        raise invalid("sync", "training with it, and neither sums nor recenter", "otherwise")
+        raise InvalidArgument("sync: it needs training, and cannot be used with sums or recenter")
     session = await services.sessions.get(request.session) if synced else None
     dy = inputs.spec(services, "dy", request.dy)
     x = inputs.Input(services, call, request, session)
@@ -38,7 +38,7 @@ async def backward(
     alike = dy.matches(x.spec) and not x.is_rearranged
     # Otherwise the kernels work on copies of x, dy and dx, in float64 at worst.
     conversions = 0 if alike else 3 * 8 * dy.size
-    await call.admit(x.working + conversions, x.spec.result, request.dy if alike else None)
+    await call.admit(x.scratch + conversions, x.spec.result, request.dy if alike else None)
     await call.receive()
     mean, variance, scale = x.required("mean"), x.required("variance"), x.vector("scale")
 
@@ -64,17 +64,15 @@ async def backward(
             put(response.dvariance, gradients.dvariance)
 
     if session is None:
-        given = request.HasField("sums")
-        await answer(
-            values.take_sums(call, request.sums, x.layout.channel_shape) if given else None
-        )
+        given, channels = request.HasField("sums"), x.layout.channel_shape
+        await answer(values.take_sums(call, request.sums, channels) if given else None)
         return None
 
     own = await x.reduce(
         kernels.gradient_sums, call.take("dy", request.dy, dy), mean, variance, **formula
     )
     x.release()
-    total = services.rounds.add_up(call, session, request.sync, own)
+    total = services.rounds.all_reduce(call, session, request.sync, own)
 
     async def finish() -> None:
         await answer(await total(), own)

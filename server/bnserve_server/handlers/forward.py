@@ -7,7 +7,7 @@ from typing import Any
 import bnserve_kernels as kernels
 from bnserve_kernels import running, step
 from bnserve_kernels.arrays import Vector
-from bnserve_kernels.errors import InvalidArgument, ResourceExhausted, invalid
+from bnserve_kernels.errors import InvalidArgument, ResourceExhausted
 from bnserve_kernels.results import Moments, Normalized, reshaped
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
@@ -86,9 +86,9 @@ class Forward:
         is_in_place = mode.commits and self.call.writes_over(request.x)
         return await self._drive(session, step.forward(session, session.state, mode, is_in_place))
 
-    async def receive(self, spare: pb.Tensor | None) -> None:
-        """Reserve the call's memory and receive its tensors. y may be written over `spare`."""
-        await self.call.admit(self.input.working, self.input.spec.result, spare)
+    async def receive(self, overwritable: pb.Tensor | None) -> None:
+        """Reserve the call's memory, and receive its tensors."""
+        await self.call.admit(self.input.scratch, self.input.spec.result, overwritable)
         await self.call.receive()
 
     async def normalize(
@@ -117,7 +117,7 @@ class Forward:
         }
 
     async def _drive(self, session: Record, steps: step.Steps, answer: Any = None) -> Later:
-        """Do the steps up to the end, or up to a commit, and then return a way to go on."""
+        """Run the steps to their end or to a commit. At a commit, return the rest as a `Later`."""
         while True:
             try:
                 work = steps.send(answer)
@@ -141,13 +141,16 @@ class Forward:
                 answer = await self.normalize(mean, variance, state)
 
     def _queue(self, session: Record, batch: Moments) -> Pending:
+        """Queue the batch's update, or its arrival at a sync round."""
         request, updates = self.request, self.services.updates
         if self.mode.is_synced:
             self.input.release()
-            return updates.together(self.call, request, session, batch, updates=self.mode.updates)
+            return updates.submit_synced(
+                self.call, request, session, batch, updates=self.mode.updates
+            )
         needed = [name for name in ("scale", "bias") if not request.HasField(name)]
         needed += () if self.mode.training else ("mean", "variance")
-        return updates.alone(self.call, request, session, batch, needed=needed)
+        return updates.submit(self.call, request, session, batch, needed=needed)
 
     async def _resume(self, session: Record, steps: step.Steps, pending: Pending) -> None:
         outcome = await pending()
@@ -178,7 +181,7 @@ class Forward:
             message.epsilon, message.epsilon_outside = self._formula()
         if request.keep and (x.device == "cuda" or not self.call.is_shared(request.x)):
             self.call.release(x.spec.nbytes)
-            response.kept = self.services.kept.add(x.x, self.call.owner)
+            response.kept = self.services.kept.add(x.x, self.call.kept_handles)
 
 
 def _mode(request: pb.ForwardRequest) -> step.Mode:
@@ -194,6 +197,6 @@ def _check(request: pb.ForwardRequest, session: Record | None) -> None:
                 "mean, variance and epsilon: leave them out, as a session has its own"
             )
     elif request.update or has("sync"):
-        raise invalid("session", "a session, which update and sync need", None)
+        raise InvalidArgument("session: name one, as update and sync need a session")
     elif request.training and has("mean"):
         raise InvalidArgument("mean: leave it out in training, which uses the batch's own")

@@ -1,4 +1,4 @@
-"""A call's x and mask: checked from their headers, and then handed to kernels."""
+"""The inputs that several handlers have in common."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -28,9 +28,9 @@ Request = (
     | pb.ObserveRequest
 )
 
-_BYTES_A_CHANNEL = 160
-"""Statistics, coefficients and their copies in messages."""
-_BYTES_A_CALL = 4096
+_BYTES_PER_CHANNEL = 160
+"""The memory for statistics, coefficients and their copies in messages."""
+_BYTES_PER_CALL = 4096
 
 
 def spec(services: Services, name: str, message: pb.Tensor) -> Spec:
@@ -42,6 +42,8 @@ def epsilon(request: pb.ForwardRequest | pb.BackwardRequest) -> float:
 
 
 class Input:
+    """A call's x and mask, checked from their headers before they arrive. It runs their kernels."""
+
     __slots__ = (
         "_axes",
         "_call",
@@ -53,8 +55,8 @@ class Input:
         "device",
         "is_rearranged",
         "layout",
+        "scratch",
         "spec",
-        "working",
     )
 
     def __init__(
@@ -77,16 +79,16 @@ class Input:
             session.settings.require_channels(layout)
         self.device = services.executor.device
 
-        self.working = _BYTES_A_CALL + _BYTES_A_CHANNEL * layout.channels
-        """The memory that the call needs beside its inputs and its output."""
+        self.scratch = _BYTES_PER_CALL + _BYTES_PER_CHANNEL * layout.channels
+        """The bytes that the call needs beside its inputs and its output."""
         self.is_rearranged = layout.order != x.order or layout.dtype != x.dtype
         """Whether the kernels work on a copy of x."""
         if self.is_rearranged:
-            self.working += 2 * x.size * layout.dtype.itemsize
+            self.scratch += 2 * x.size * layout.dtype.itemsize
         self._mask = spec(services, "mask", request.mask) if request.HasField("mask") else None
         if self._mask:
             checks.mask(self._mask.dtype, self._mask.shape, x.shape)
-            self.working += x.size
+            self.scratch += x.size
 
     @property
     def x(self) -> Buffer:
@@ -123,12 +125,12 @@ class Input:
         mask = self._mask and self._call.take("mask", self._request.mask, self._mask)
         return await self._services.executor.run(
             device,
-            self.spec.nbytes + self.working,
+            self.spec.nbytes + self.scratch,
             lambda: kernel(x, *arguments, axes=axes, mask=mask, device=device, **options),
         )
 
     def output(self) -> Array | None:
-        """Where y or dx goes. Left to themselves, CUDA kernels might leave it on the GPU."""
+        """Return where y or dx goes. A CUDA kernel that allocated it might leave it on the GPU."""
         spec = self.spec.result
         out = self._call.output(spec)
         if out is None and self._services.executor.device == "cuda":
@@ -142,6 +144,6 @@ class Input:
         return reshaped(await self.run(kernel, *arguments, **options), self._channels)
 
     def shaped(self, vector: Any) -> Any:
-        """A session's vector or count in the shape of this call's kept axes."""
+        """Return a session's vector or count in the shape of this call's kept axes."""
         flat = isinstance(vector, np.ndarray) and vector.shape != self.layout.channel_shape
         return vector.reshape(self.layout.channel_shape) if flat else vector

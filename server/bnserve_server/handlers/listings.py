@@ -44,7 +44,7 @@ async def list_models(
 
 
 def _page(request: pb.ListSessionsRequest | pb.ListModelsRequest) -> tuple[Sequence[str], int]:
-    """The two names after which the page starts, and its size."""
+    """Return the two names after which the page starts, and its size."""
     if request.page_size < 0:
         raise invalid("page_size", "a number ≥ 0", request.page_size)
     after = (request.page_token or "\0").split("\0")

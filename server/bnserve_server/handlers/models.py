@@ -158,7 +158,7 @@ def _assigned(
             transaction, writing.agreeing(old, choices), {}, fields, frozen=frozen
         )
     if "channels" not in choices:
-        raise invalid("channels", "a shape, as the session is new", None)
+        raise InvalidArgument("channels: give them, as the session is new")
     new = writing.new_session(services, transaction, (model, layer.name), choices)
     new.state.version = int(checks.count("version", layer.state.version, ()))
     new.state = running.assign(new.state, new.settings, fields)

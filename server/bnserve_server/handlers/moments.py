@@ -27,7 +27,7 @@ async def moments_backward(
     response: pb.MomentsBackwardResponse,
 ) -> None:
     x = inputs.Input(services, call, request)
-    await call.admit(x.working, x.spec.result, None if x.is_rearranged else request.x)
+    await call.admit(x.scratch, x.spec.result, None if x.is_rearranged else request.x)
     await call.receive()
     gradients = x.required("dmean"), x.required("dmean_square")
     dx = await x.run(kernels.moments_backward, *gradients, out=x.output())
@@ -52,10 +52,10 @@ async def observe(
     if request.return_session:
         await call.admit_reply(2 * rows.size_of(session))
     if synced:
-        pending = services.updates.together(call, request, session, batch, updates=True)
+        pending = services.updates.submit_synced(call, request, session, batch, updates=True)
     else:
         needed = VECTORS if request.return_session else ()
-        pending = services.updates.alone(
+        pending = services.updates.submit(
             call, request, session, batch, batches=int(batches), needed=needed
         )
 
@@ -81,7 +81,7 @@ async def merge(
     await call.receive()
     if request.HasField("sums"):
         sums = values.take_sums(call, request.sums, channels)
-        total = services.rounds.add_up(call, session, request.sync, sums)
+        total = services.rounds.all_reduce(call, session, request.sync, sums)
 
         async def finish_sums() -> None:
             values.put_sums(call.writer, response.sums, await total())
@@ -89,7 +89,7 @@ async def merge(
         return finish_sums
 
     shard = values.take_moments(call, request.moments, channels)
-    pending = services.updates.together(call, request, session, shard, updates=False)
+    pending = services.updates.submit_synced(call, request, session, shard, updates=False)
 
     async def finish_moments() -> None:
         values.put_moments(call.writer, response.moments, (await pending()).batch)
@@ -104,6 +104,6 @@ async def _measure(
     session: Record | None,
 ) -> Moments:
     x = inputs.Input(services, call, request, session)
-    await call.admit(x.working)
+    await call.admit(x.scratch)
     await call.receive()
     return await x.reduce(kernels.moments)

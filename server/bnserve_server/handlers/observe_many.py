@@ -53,7 +53,7 @@ async def observe_many(
     )
 
     def run(transaction: Transaction) -> tuple[bytes, dict[str, Record]]:
-        if receipt := write.recall(transaction):
+        if receipt := write.find_receipt(transaction):
             services.updates.count_replay(transaction)
             answer = pb.ObserveManyResponse.FromString(receipt.answer)
         else:
@@ -138,9 +138,6 @@ def _check(observation: _Observation, session: Record | None) -> None:
     if (size := session.state.mean.size) != observation.batch.mean.size:
         expected = f"{size} for the layer {session.layer!r}"
         raise invalid("channels", expected, observation.batch.mean.size)
-    if (
-        observation.batches != 1
-        and session.settings.averaging != "pooled"
-        and not observation.overrides
-    ):
+    is_pooled = session.settings.averaging == "pooled"
+    if observation.batches != 1 and not (is_pooled or observation.overrides):
         raise invalid("batches", "1, unless averaging is pooled or given", observation.batches)

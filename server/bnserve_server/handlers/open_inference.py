@@ -33,35 +33,26 @@ _DATATYPES = {
     "UINT32": (pb.D_TYPE_UINT32, "uint_contents"),
     "UINT64": (pb.D_TYPE_UINT64, "uint64_contents"),
 }
-"""Each one's dtype, and the field of its typed contents."""
+"""For each of the protocol's datatypes, our dtype, and the field of its typed contents."""
 _NAMES = {code: name for name, (code, _) in _DATATYPES.items()}
 _EXTENSIONS = ("shared_memory_region", "classification")
 """Triton's parameters that change where an answer goes or what it means."""
 
 
 async def server_live(
-    services: Services,
-    call: CallContext,
-    request: oip.ServerLiveRequest,
-    response: oip.ServerLiveResponse,
+    services: Services, call: CallContext, request: object, response: oip.ServerLiveResponse
 ) -> None:
     response.live = True
 
 
 async def server_ready(
-    services: Services,
-    call: CallContext,
-    request: oip.ServerReadyRequest,
-    response: oip.ServerReadyResponse,
+    services: Services, call: CallContext, request: object, response: oip.ServerReadyResponse
 ) -> None:
     response.ready = True
 
 
 async def server_metadata(
-    services: Services,
-    call: CallContext,
-    request: oip.ServerMetadataRequest,
-    response: oip.ServerMetadataResponse,
+    services: Services, call: CallContext, request: object, response: oip.ServerMetadataResponse
 ) -> None:
     response.name, response.version = "bnserve", importlib.metadata.version("bnserve")
 
@@ -103,7 +94,7 @@ async def model_infer(
         session=pb.SessionRef(model=session.model, layer=session.layer),
         known_version=session.state.version,
     )
-    call.attachments = [await _elements(call, request, inputs.spec(services, "x", asked.x))]
+    call.attach(await _elements(call, request, inputs.spec(services, "x", asked.x)))
     answer = pb.ForwardResponse()
     await forward.forward(services, call, asked, answer)
 
@@ -115,7 +106,7 @@ async def model_infer(
 
 
 async def _session(services: Services, name: str, version: str) -> Record:
-    """Either name may hold slashes. The longest model wins. A bare one has the default layer."""
+    """Find the session named MODEL/LAYER or MODEL. Of several ways to split, the longest wins."""
     if version not in ("", _VERSION):
         message = f"the only version of a model is {_VERSION!r}, not {version[:60]!r}"
         raise NotFound(message, "NO_SESSION")
@@ -131,7 +122,7 @@ async def _session(services: Services, name: str, version: str) -> Record:
 
 
 def _shortest_shape(settings: Settings) -> Shape:
-    """A batch axis and the channels. The protocol cannot say that any higher rank will do too."""
+    """Return the shape of a batch axis and the channels. The protocol cannot say "or more axes"."""
     axes = settings.axes_for(1 + len(settings.channels))
     rank = max([0, *axes]) + 1 - min([0, *axes])
     sizes = dict(zip(sorted(axis % rank for axis in axes), settings.channels, strict=False))
@@ -153,7 +144,7 @@ def _check(request: oip.ModelInferRequest) -> None:
 
 
 async def _elements(call: CallContext, request: oip.ModelInferRequest, spec: Spec) -> Array:
-    """The bytes of x."""
+    """Return the bytes of x, from its raw or its typed contents."""
     [x], raw = request.inputs, request.raw_input_contents
     typed = {field.name: values for field, values in x.contents.ListFields()}
     if len(raw) + len(typed) > 1:
@@ -168,9 +159,8 @@ async def _elements(call: CallContext, request: oip.ModelInferRequest, spec: Spe
         raise invalid("x", f"{spec.size} elements for shape {spec.shape}", len(values))
     if spec.dtype.kind in "iu":
         limits = np.iinfo(spec.dtype)
-        if wrong := [
-            end for end in (min(values), max(values)) if not limits.min <= end <= limits.max
-        ]:
+        ends = min(values), max(values)
+        if wrong := [end for end in ends if not limits.min <= end <= limits.max]:
             raise invalid("x", f"values that fit {x.datatype}", wrong[0])
     await call.reserve(spec.nbytes)
     return np.fromiter(values, spec.dtype, spec.size).view(np.uint8)

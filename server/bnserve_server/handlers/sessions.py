@@ -25,8 +25,8 @@ async def create_session(
 ) -> Later:
     model, layer = name = services.sessions.name(request.session)
     choices = values.take_choices(request.settings)
-    look = services.sessions.find if "channels" in choices else services.sessions.get
-    if session := await look(request.session):
+    lookup = services.sessions.find if "channels" in choices else services.sessions.get
+    if session := await lookup(request.session):
         values.put_summary(call.writer, response.session, writing.agreeing(session, choices))
         return None
     call.require_write()

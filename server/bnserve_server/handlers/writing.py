@@ -18,8 +18,8 @@ from bnserve_server import limits
 from bnserve_server.context import CallContext, Later
 from bnserve_server.services import Services
 from bnserve_server.state import receipts
-from bnserve_server.state.sessions import Name
 from bnserve_server.store import rows
+from bnserve_server.store.cache import Name
 from bnserve_server.store.transaction import Transaction
 
 Write = (
@@ -33,7 +33,7 @@ Write = (
 )
 
 BYTES_A_CHANNEL = 96
-"""A new state, and its copies on the way into the store."""
+"""The memory for a new state, and for its copies on the way into the store."""
 _BULKY_BYTES = 1024
 
 
@@ -46,7 +46,7 @@ def once(
     act: Callable[[Transaction], Message],
     also: Collection[str] = (),
 ) -> Later:
-    """Queue `act`, which makes the response, unless this request has been answered before.
+    """Queue `act`, which makes the response. A retry gets the stored response instead.
 
     `name` has an empty layer for a model-wide write, and `also` lists other models that it reads.
     """
@@ -55,7 +55,7 @@ def once(
     )
 
     def run(transaction: Transaction) -> bytes:
-        if receipt := write.recall(transaction):
+        if receipt := write.find_receipt(transaction):
             return receipt.answer or receipts.whole_answer(receipt)
         answer = act(transaction).SerializeToString()
         write.record(transaction, *((b"", answer) if len(answer) > _BULKY_BYTES else (answer,)))
@@ -131,7 +131,7 @@ def new_id() -> str:
 
 
 def agreeing(session: Record, choices: Choices) -> Record:
-    """`session`, provided that `choices` do not contradict it."""
+    """Return `session`, or raise `Conflict` if `choices` contradict its settings."""
     if differences := conventions.differences(session.settings, choices):
         raise Conflict(
             f"the session {session.model!r}/{session.layer!r} exists, and its "

@@ -38,7 +38,7 @@ _CHANCE = 3.0
 
 
 @dataclass(slots=True)
-class _Sampled:
+class _Sample:
     """One session's sampled batches."""
 
     labels: Labels
@@ -63,72 +63,75 @@ class _Sampled:
 
 
 class Drift:
+    """Samples inference batches, and scores each session's drift."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._pools: OrderedDict[str, _Sampled] = OrderedDict()
+        self._samples: OrderedDict[str, _Sample] = OrderedDict()
         self._next = 0.0
-        metrics.drift.read = self._scores
 
     def is_due(self, session: Record) -> bool:
-        """At random, since a model's layers take turns and a fixed step could miss some."""
-        now, pool = time.monotonic(), self._pools.get(session.id)
-        if pool is None:
-            is_new = len(self._pools) < _MOST_SESSIONS
+        """Say whether to measure this batch. It is random, as a fixed step could miss layers."""
+        now, sample = time.monotonic(), self._samples.get(session.id)
+        if sample is None:
+            is_new = len(self._samples) < _MOST_SESSIONS
         else:
-            is_new = pool.batches < _FIRST_BATCHES and pool.values < _FIRST_VALUES
+            is_new = sample.batches < _FIRST_BATCHES and sample.values < _FIRST_VALUES
         if not is_new and now < self._next and random.random() >= _SHARE_OF_CALLS:
             return False
         self._next = max(self._next, now + _LEAST_GAP_SECONDS)
         return True
 
     def record(self, session: Record, batch: Moments, seconds: float) -> None:
-        """`batch` is in the session's shape, and took `seconds` to measure."""
+        """Add a batch's moments, which have the session's shape and took `seconds` to measure."""
         began = time.monotonic()
         self._forget(began)
         if session.state.mean.size and np.any(batch.count):
             moments = _standardized(batch, session)
-            pool = self._pools.get(session.id) or _Sampled(
+            sample = self._samples.get(session.id) or _Sample(
                 self._metrics.labels_of(session), np.zeros_like(moments)
             )
-            pool.add(moments)
-            pool.values += int(np.max(batch.count)) * batch.mean.size
-            pool.stale_at = began + _STALE_SECONDS
-            self._pools[session.id] = pool
-            self._pools.move_to_end(session.id)
+            sample.add(moments)
+            sample.values += int(np.max(batch.count)) * batch.mean.size
+            sample.stale_at = began + _STALE_SECONDS
+            self._samples[session.id] = sample
+            self._samples.move_to_end(session.id)
         now = time.monotonic()
         seconds += now - began
         self._metrics.drift_cost[()] += seconds
         self._next = now + seconds / _SHARE_OF_TIME
 
     def _forget(self, now: float) -> None:
-        pools = self._pools
-        while pools and (len(pools) > _MOST_SESSIONS or next(iter(pools.values())).stale_at < now):
-            pools.popitem(last=False)
+        samples = self._samples
+        while samples and (
+            len(samples) > _MOST_SESSIONS or next(iter(samples.values())).stale_at < now
+        ):
+            samples.popitem(last=False)
 
-    def _scores(self) -> dict[Labels, float]:
+    def scores(self) -> dict[Labels, float]:
         now, scores = time.monotonic(), dict[Labels, float]()
-        for pool in list(self._pools.values()):
-            if now < pool.stale_at:
-                scores[pool.labels] = max(pool.score, scores.get(pool.labels, 0))
+        for sample in list(self._samples.values()):
+            if now < sample.stale_at:
+                scores[sample.labels] = max(sample.score, scores.get(sample.labels, 0))
         return scores
 
 
 @np.errstate(all="ignore")
 def _standardized(batch: Moments, session: Record) -> Array:
-    """Epsilon is added to both variances, so that a channel which stays dead has moved by 0."""
+    """Return the batch's standardized mean and mean square. A dead channel scores 0."""
     state, epsilon = session.state, session.settings.epsilon
     if session.settings.epsilon_outside:
         epsilon *= epsilon
-    unit = _watched(state.variance) + epsilon
-    mean = (_watched(batch.mean) - _watched(state.mean)) / np.sqrt(unit)
+    unit = _subsample(state.variance) + epsilon
+    mean = (_subsample(batch.mean) - _subsample(state.mean)) / np.sqrt(unit)
     mean = np.fmax(np.fmin(mean, _FARTHEST), -_FARTHEST)
-    variance = np.fmin((_watched(batch.variance) + epsilon) / unit, _FARTHEST**2)
+    variance = np.fmin((_subsample(batch.variance) + epsilon) / unit, _FARTHEST**2)
     moments = np.array([mean, variance + mean * mean])
     if not isinstance(batch.count, int):
-        moments[:, _watched(batch.count) == 0] = [[0], [1]]
+        moments[:, _subsample(batch.count) == 0] = [[0], [1]]
     return moments
 
 
-def _watched(vector: Vector | Array) -> Array:
-    """Evenly spaced channels."""
+def _subsample(vector: Vector | Array) -> Array:
+    """Return at most `_MOST_CHANNELS` evenly spaced channels."""
     return vector.reshape(-1)[:: math.ceil(vector.size / _MOST_CHANNELS)]

@@ -17,7 +17,7 @@ def log(level: int, event: str, error: BaseException | None = None, **fields: ob
 def to_stderr(style: Literal["logfmt", "json"], level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(style))
-    handler.addFilter(_is_news)
+    handler.addFilter(_is_worth_logging)
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     # On a full disk, a complaint about the line that was lost would go the same way.
@@ -25,8 +25,8 @@ def to_stderr(style: Literal["logfmt", "json"], level: str) -> None:
     _logger.setLevel(level.upper())
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """gRPC reports as an error each client that hangs up before its status has left."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the error that gRPC logs for each client that hangs up before its status is sent."""
     return not (record.exc_info and 'Failed "execute_batch"' in str(record.exc_info[1]))
 
 
@@ -47,5 +47,5 @@ class _Formatter(logging.Formatter):
 
 
 def _quoted(text: str) -> str:
-    """JSON's quoting, so that no name can start a line or steer a terminal."""
+    """Quote text as JSON does, so that no name can start a line or steer a terminal."""
     return text if _PLAIN.fullmatch(text) else json.dumps(text)

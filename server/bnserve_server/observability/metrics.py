@@ -8,15 +8,10 @@ from prometheus_client.registry import Collector
 
 from bnserve_protos.wire.values import SKIP_CODES, Record
 from bnserve_server.config import Config
-from bnserve_server.observability.series import Counter, Gauge, Histogram, Labels
+from bnserve_server.observability.series import Counter, Gauge, Histogram, Labels, ReadGauge
 
-RECEIVE, QUEUE, KERNEL, COMMIT, SEND = PHASES = (
-    ("receive",),
-    ("queue",),
-    ("kernel",),
-    ("commit",),
-    ("send",),
-)
+PHASES = ("receive",), ("queue",), ("kernel",), ("commit",), ("send",)
+RECEIVE, QUEUE, KERNEL, COMMIT, SEND = PHASES
 OTHER = "__other__"
 
 _CALL = ("grpc_type", "grpc_service", "grpc_method")
@@ -28,7 +23,9 @@ _CODE_LABELS = {code: code.name.title().replace("_", "") for code in grpc.Status
 
 
 class Metrics(Collector):
-    def __init__(self, config: Config) -> None:
+    """The server's series. `memory` and `drift` are called at each scrape for those gauges."""
+
+    def __init__(self, config: Config, memory: ReadGauge = dict, drift: ReadGauge = dict) -> None:
         self._config = config
         self._labelled: set[Labels] = set()
         session = ("model", "layer") if config.layer_labels else ("model",)
@@ -44,7 +41,9 @@ class Metrics(Collector):
         )
         self.bytes = Counter("bnserve_transferred_bytes", "Bytes moved.", "transport", "direction")
         self.streams = Gauge("bnserve_open_streams", "Open streams and unary calls.")
-        self.memory = Gauge("bnserve_memory_used_bytes", "Memory inside the budget.", "use")
+        self.memory = Gauge(
+            "bnserve_memory_used_bytes", "Memory inside the budget.", "use", read=memory
+        )
         self.budget = Gauge("bnserve_memory_budget_bytes", "The memory budget.")
         self.kept = Gauge("bnserve_kept_inputs", "Inputs held for Backward.")
         self.evictions = Counter("bnserve_evictions", "Memory given up to make room.", "kind")
@@ -73,7 +72,10 @@ class Metrics(Collector):
         )
         self.sync_timeouts = Counter("bnserve_sync_timeouts", "Ranks that gave up waiting.")
         self.drift = Gauge(
-            "bnserve_drift_score", "Distance of inference batches from the statistics.", *session
+            "bnserve_drift_score",
+            "Distance of inference batches from the statistics.",
+            *session,
+            read=drift,
         )
         self.drift_cost = Counter("bnserve_drift_seconds", "Time spent measuring drift.")
         self.build = Gauge("bnserve_build_info", "Always 1.", "version", "device", "store")
@@ -82,6 +84,7 @@ class Metrics(Collector):
         for series in vars(self).values():
             if type(series) is Counter and not series.labels:
                 series[()] = 0
+        self.streams[()] = self.kept[()] = 0
         for kind in ("kept_input", "session", "shared_memory", "waiting_rank"):
             self.evictions[kind,] = 0
         for transport in ("unary", "stream", "direct", "shared_memory"):
@@ -94,7 +97,7 @@ class Metrics(Collector):
         self.handling.observe(call, seconds)
 
     def labels_of(self, session: Record) -> Labels:
-        """The first so many models get labels of their own, and the rest share one."""
+        """Return a session's labels. Those beyond `max_model_labels` share one."""
         labels = (session.model, session.layer) if self._config.layer_labels else (session.model,)
         if labels not in self._labelled:
             if len(self._labelled) >= self._config.max_model_labels:

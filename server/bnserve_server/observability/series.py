@@ -1,7 +1,7 @@
 """Counters, gauges and histograms that are plain dictionaries, read out when Prometheus scrapes.
 
-A small call updates a dozen series, and prometheus_client's locks and label lookups would cost as
-much as the rest of it. Only the event loop writes these, so they need neither.
+A small call updates a dozen series. With prometheus_client's own, which take locks and look up
+labels, that measured 8.0 µs, against 3.4 µs with these. Only the event loop writes them.
 """
 
 import itertools
@@ -17,44 +17,36 @@ from prometheus_client.core import (
 )
 
 Labels = tuple[str, ...]
+ReadGauge = Callable[[], dict[Labels, float]]
 
 SECONDS = tuple(float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5))
 
 
 class Counter(defaultdict[Labels, float]):
-    _family: type[CounterMetricFamily | GaugeMetricFamily] = CounterMetricFamily
+    """A value for each tuple of labels."""
 
     def __init__(self, name: str, text: str, *labels: str) -> None:
         super().__init__(float)
         self.name, self.text, self.labels = name, text, labels
 
     def collect(self) -> Metric:
-        family = self._family(self.name, self.text, labels=self.labels)
-        for labels, value in self._now().items():
-            family.add_metric(labels, value)
-        return family
-
-    def _now(self) -> dict[Labels, float]:
-        return dict(self)
+        return _filled(CounterMetricFamily(self.name, self.text, labels=self.labels), dict(self))
 
 
 class Gauge(Counter):
-    _family = GaugeMetricFamily
+    """Values that may fall. At each scrape, `read` supplies those that are not stored."""
 
-    def __init__(self, name: str, text: str, *labels: str) -> None:
+    def __init__(self, name: str, text: str, *labels: str, read: ReadGauge = dict) -> None:
         super().__init__(name, text, *labels)
-        self.sources: dict[Labels, Callable[[], float]] = {}
-        """Series that are asked for their value at each scrape."""
-        self.read: Callable[[], dict[Labels, float]] = dict
-        """Asked at each scrape for series that come and go."""
+        self._read = read
 
-    def _now(self) -> dict[Labels, float]:
-        asked = {labels: source() for labels, source in dict(self.sources).items()}
-        return dict(self) | asked | self.read()
+    def collect(self) -> Metric:
+        family = GaugeMetricFamily(self.name, self.text, labels=self.labels)
+        return _filled(family, dict(self) | self._read())
 
 
 class Histogram(defaultdict[Labels, list[float]]):
-    """Of seconds. A series is its buckets, the overflow bucket, and the sum."""
+    """A histogram of seconds. Each series is its buckets, the overflow bucket, and the sum."""
 
     def __init__(self, name: str, text: str, *labels: str) -> None:
         super().__init__(lambda: [0.0] * (len(SECONDS) + 2))
@@ -72,3 +64,9 @@ class Histogram(defaultdict[Labels, list[float]]):
             buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
             family.add_metric(labels, buckets, total)
         return family
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[Labels, float]) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

@@ -1,1 +1,1 @@
-"""gRPC: unary calls and streams, thin over one table of handlers."""
+"""The transports: unary calls and streams, on gRPC or a direct socket, over one method table."""

@@ -1,4 +1,4 @@
-"""What every RPC passes on its way in and out: a token, a place, the metrics and a status."""
+"""What every RPC passes through on its way in and out."""
 
 import asyncio
 import contextlib
@@ -16,48 +16,45 @@ from bnserve_server.rpc.auth import Tokens
 from bnserve_server.services import Services
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Serve = Callable[[Context, Labels], Awaitable[Error | None]]
+Serve = Callable[[Context], Awaitable[Error | None]]
 
 
 class Admission:
+    """Holds RPCs until the server is warm, limits their number, and records their status."""
+
     def __init__(self, services: Services, tokens: Tokens) -> None:
-        self.services = services
-        self.tokens = tokens
+        self.services, self.tokens = services, tokens
         self.warm = asyncio.Event()
         self.closing: set[Callable[[], None]] = set()
         """Called when the server starts to drain."""
-        self._open = 0
         self._closed = False
-        services.metrics.streams.sources[()] = lambda: self._open
 
     def handler(self, labels: Labels, serve: Serve) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """`serve` as a handler of raw bytes.
+        """Wrap `serve` as a gRPC handler of raw bytes.
 
         Unary methods are bidirectional streams on the wire too, and registering them so leaves it
         to `serve` when to read, and how long to wait for a client that does not.
         """
-        metrics = self.services.metrics
+        config, metrics = self.services.config, self.services.metrics
         metrics.started[labels] += 0
 
         async def handle(_: object, context: Context) -> None:
             began, code = perf_counter(), grpc.StatusCode.CANCELLED
             metrics.started[labels] += 1
-            self._open += 1
+            metrics.streams[()] += 1
             try:
-                if self._open > self.services.config.max_streams:
-                    error: Error | None = limits.exceeded(
-                        self.services.config, "max_streams", "one more stream"
-                    )
+                if metrics.streams[()] > config.max_streams:
+                    error: Error | None = limits.exceeded(config, "max_streams", "one more stream")
                 elif self._closed:
                     error = shutting_down()
                 else:
                     await self.warm.wait()
                     if labels[0] == "bidi_stream":
                         await send_headers(context)
-                    error = await serve(context, labels)
+                    error = await serve(context)
                 code = errors.code_of(error) if error else grpc.StatusCode.OK
             finally:
-                self._open -= 1
+                metrics.streams[()] -= 1
                 metrics.finish(labels, code, perf_counter() - began)
             if error:
                 _set_status(context, error)
@@ -70,17 +67,14 @@ class Admission:
             drain()
 
     def check_size(self, nbytes: int) -> None:
-        if nbytes > self.services.config.max_message_bytes:
-            error = limits.exceeded(
-                self.services.config, "max_message_bytes", f"a message of {nbytes} bytes"
-            )
-            raise ResourceExhausted(
-                f"{error}: send large tensors in chunks, on Stream", error.reason
-            )
+        if nbytes > (config := self.services.config).max_message_bytes:
+            error = limits.exceeded(config, "max_message_bytes", f"a message of {nbytes} bytes")
+            message = f"{error}: send large tensors in chunks, on Stream"
+            raise ResourceExhausted(message, error.reason)
 
 
 async def send_headers(context: Context) -> None:
-    """gRPC cannot end a call whose first write was cut short, if that carried the headers."""
+    """Send the headers alone. gRPC cannot end a call if the write that has them is cut short."""
     with contextlib.suppress(grpc.aio.BaseError):  # The client has gone, as the next step finds.
         await context.send_initial_metadata(())
 

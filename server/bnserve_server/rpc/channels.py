@@ -1,20 +1,20 @@
 """The two channels that can move a stream's frames: gRPC, and a direct socket."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import DeadlineExceeded, Error, InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.sockets import DIRECT_CHUNK_BYTES, FrameSocket
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.rpc.admission import Context
-from bnserve_server.rpc.watchdog import Watchdog
 
-GONE = (grpc.aio.BaseError, OSError, EOFError)
+DISCONNECTED = (grpc.aio.BaseError, OSError, EOFError)
 """What a channel raises when the client is no longer there."""
 
 _NO_CHUNK = memoryview(b"")
@@ -43,8 +43,45 @@ class Channel(Protocol):
         """Send the rest of the frame."""
 
 
+class Watchdog:
+    """Ends a stream whose client keeps one `with` block waiting for too long.
+
+    One timer serves many blocks, since setting one for each frame would slow small calls. Of
+    nested blocks, the outermost counts.
+    """
+
+    def __init__(self, seconds: float, problem: str, end: Callable[[Error], None]) -> None:
+        self._seconds, self._problem, self._end = seconds, problem, end
+        self._depth, self._since = 0, 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._since = time.monotonic()
+            if self._timer is None:
+                self._check()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check(self) -> None:
+        self._timer = None
+        if not self._depth:
+            return
+        if (left := self._since + self._seconds - time.monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check)
+        else:
+            message = f"the client {self._problem} for {self._seconds:g} s"
+            self._end(DeadlineExceeded(message, "STALLED"))
+
+
 class GrpcChannel:
-    """Frames as the messages of the gRPC call itself."""
+    """Moves frames as the messages of the gRPC call itself."""
 
     chunk_bytes = frames.CHUNK_BYTES
 
@@ -81,12 +118,11 @@ class GrpcChannel:
 
 
 class DirectChannel:
-    """Frames on a socket, with chunks read into and written from the tensors' own memory."""
+    """Moves frames on a socket, reading and writing chunks in the tensors' own memory."""
 
     chunk_bytes = DIRECT_CHUNK_BYTES
 
     def __init__(self, socket: FrameSocket, watchdog: Watchdog, metrics: Metrics) -> None:
-        """The `watchdog` times each wait in the middle of a frame."""
         self._socket, self._watchdog, self._bytes = socket, watchdog, metrics.bytes
         self._loop, self._fd = asyncio.get_running_loop(), socket.fileno()
         self._waiter: tuple[asyncio.Future[Any], Callable[[], object]] | None = None
@@ -115,7 +151,7 @@ class DirectChannel:
         self._bytes["direct", "received"] += len(message) + socket.chunk_left
         frame = frames.parse(pb.StreamRequest, message)
         if frame.HasField("chunk"):
-            raise invalid("chunk", "it after the message, on a direct channel", "one inside")
+            raise InvalidArgument("chunk: on a direct channel, send it after the message")
         return frame
 
     async def read_chunk(self, into: memoryview) -> None:

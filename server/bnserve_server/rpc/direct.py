@@ -15,8 +15,8 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import channel
 from bnserve_protos.wire.sockets import SECRET_BYTES, UNIX_PREFIX, WOULD_BLOCK
 from bnserve_server.config import Config
+from bnserve_server.rpc.auth import Certificates
 from bnserve_server.rpc.channels import ready
-from bnserve_server.rpc.tls import Certificates
 
 Attach = Callable[[socket.socket], list[int]]
 """Hands a socket to its stream, and returns the descriptors to pass to the client."""
@@ -34,14 +34,14 @@ class _Ticket(NamedTuple):
 
 
 class DirectListener:
-    """Binds at once, and accepts from `start` until `close`."""
+    """Issues tickets to streams, and hands each socket that presents one to its stream."""
 
     def __init__(self, config: Config, address: str, certificates: Certificates | None) -> None:
-        """`address` is where gRPC listens."""
+        """Bind the listeners. `address` is where gRPC listens."""
         self._certificates = certificates
         self._grpc_ports = {port for _, port in channel.hosts_of(address)}
-        self._patience = min(_TICKET_SECONDS, config.stall_seconds)
-        self._is_named = config.direct is not None
+        self._ticket_seconds = min(_TICKET_SECONDS, config.stall_seconds)
+        self._is_configured = config.direct is not None
         self._tickets: dict[bytes, _Ticket] = {}
         self._handshakes: dict[asyncio.Task[None], None] = {}
         self._acceptors: list[asyncio.Task[None]] = []
@@ -84,7 +84,7 @@ class DirectListener:
         offers = []
         if self._unix and wants_unix and is_unproxied and channel.is_local(peer):
             offers.append(self._issue(self._unix, attach, pb.DirectOffer(unix=self._unix_name)))
-        if self._tcp and (is_unproxied or self._is_named):
+        if self._tcp and (is_unproxied or self._is_configured):
             port = self._tcp.getsockname()[1]
             offers.append(self._issue(self._tcp, attach, pb.DirectOffer(port=port)))
         return offers
@@ -97,7 +97,9 @@ class DirectListener:
         self, listener: socket.socket, attach: Attach, offer: pb.DirectOffer
     ) -> pb.DirectOffer:
         offer.ticket, offer.proof = (secrets.token_bytes(SECRET_BYTES) for _ in range(2))
-        expiry = asyncio.get_running_loop().call_later(self._patience, self.withdraw, offer.ticket)
+        expiry = asyncio.get_running_loop().call_later(
+            self._ticket_seconds, self.withdraw, offer.ticket
+        )
         self._tickets[_digest(offer.ticket)] = _Ticket(listener, offer.proof, attach, expiry)
         return offer
 
@@ -106,13 +108,13 @@ class DirectListener:
             await ready(listener.fileno())
             try:
                 for _ in range(_MOST_HANDSHAKES // 8):
-                    self._greet(listener, listener.accept()[0])
+                    self._start_handshake(listener, listener.accept()[0])
             except BlockingIOError:
                 pass
             except OSError:  # No descriptor is free.
                 await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _greet(self, listener: socket.socket, sock: socket.socket) -> None:
+    def _start_handshake(self, listener: socket.socket, sock: socket.socket) -> None:
         if not self._tickets:
             sock.close()
             return
@@ -120,17 +122,17 @@ class DirectListener:
             oldest = next(iter(self._handshakes))
             del self._handshakes[oldest]
             oldest.cancel()
-        task = asyncio.create_task(self._admit(listener, sock))
+        task = asyncio.create_task(self._handshake(listener, sock))
         self._handshakes[task] = None
         task.add_done_callback(lambda _: self._handshakes.pop(task, None))
 
-    async def _admit(self, listener: socket.socket, sock: socket.socket) -> None:
+    async def _handshake(self, listener: socket.socket, sock: socket.socket) -> None:
         """Read a socket's ticket, and answer with the proof or by hanging up."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
             unless_admitted.enter_context(sock).setblocking(False)
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._ticket_seconds):
                 if listener is self._tcp:
-                    sock = unless_admitted.enter_context(await self._secured(sock))
+                    sock = unless_admitted.enter_context(await self._with_tls(sock))
                 ticket = await _read_ticket(sock)
             issued = self._tickets.get(_digest(ticket))
             if issued and issued.listener is listener:
@@ -141,7 +143,7 @@ class DirectListener:
                 else:
                     sock.send(issued.proof)
 
-    async def _secured(self, sock: socket.socket) -> socket.socket:
+    async def _with_tls(self, sock: socket.socket) -> socket.socket:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._certificates is None:
             return sock
@@ -163,7 +165,7 @@ async def _read_ticket(sock: socket.socket) -> bytes:
 
 
 def _digest(ticket: bytes) -> bytes:
-    """Tickets are looked up by digest, so that no timing depends on their own bytes."""
+    """Hash a ticket for lookup, so that no timing depends on its own bytes."""
     return hashlib.sha256(ticket).digest()
 
 

@@ -30,11 +30,13 @@ from bnserve_server.services import Services
 _LABELS = "bidi_stream", BATCH_NORM, "Forward"
 _PLAIN = ["x", "session", "known_version"]
 _MOST_BYTES = 1 << 20
-"""Of x. Beyond this the general path's own cost no longer shows."""
-_MOST_PLANS, _MOST_KEY_BYTES, _LONGEST_RUN = 4096, 2048, 256
+"""The largest x that takes this path. Beyond it the general path's own cost no longer shows."""
+_MOST_TEMPLATES, _MOST_KEY_BYTES, _LONGEST_RUN = 4096, 2048, 256
 
 
-class _Plan(NamedTuple):
+class _Template(NamedTuple):
+    """What the repeats of one inference have in common."""
+
     session_id: str
     dtype: DType
     shape: tuple[int, int, int]
@@ -42,14 +44,16 @@ class _Plan(NamedTuple):
     nbytes: int
     is_inline: bool
     reply: bytes
-    """Serialized without its id, and without the elements of an inline y, which would end it."""
+    """The serialized reply, without its id or the elements of an inline y, which would end it."""
 
 
 class FastInference:
+    """Learns inferences from the general path, and answers their repeats."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._plans: dict[bytes, _Plan] = {}
-        """By the serialized request without the elements of x."""
+        self._templates: dict[bytes, _Template] = {}
+        """Keyed by the serialized request without the elements of x."""
 
     async def learn(
         self, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
@@ -67,8 +71,8 @@ class FastInference:
         is_small = 0 < spec.nbytes <= _MOST_BYTES and len(key) <= _MOST_KEY_BYTES
         if x.is_rearranged or x.device != "cpu" or not is_small:
             return
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
+        if len(self._templates) >= _MOST_TEMPLATES:
+            self._templates.clear()
         y = pb.Tensor.FromString(spec.header)
         if data:
             y.data = data
@@ -77,7 +81,7 @@ class FastInference:
         parts = pb.ForwardResponse(update=response.update), pb.ForwardResponse(y=y)
         reply = b"".join(pb.Reply(forward=part).SerializeToString() for part in parts)
         shape = layout.outer, layout.channels, layout.inner
-        self._plans[key] = _Plan(
+        self._templates[key] = _Template(
             session.id, spec.dtype, shape, spec.nbytes, bool(data), reply[: len(reply) - len(data)]
         )
 
@@ -85,19 +89,21 @@ class FastInference:
         """Answer calls from `start` on that repeat a known inference, and return how many."""
         began, request = perf_counter(), calls[start].forward
         key, data = _split(request)
-        plan = self._plans.get(key)
-        session = await self._session(request) if plan and plan.is_inline == bool(data) else None
-        if not (plan and session and session.id == plan.session_id):
+        template = self._templates.get(key)
+        session = (
+            await self._session(request) if template and template.is_inline == bool(data) else None
+        )
+        if not (template and session and session.id == template.session_id):
             return 0
-        run: list[bytes] = _run_of(calls, start, key, plan.nbytes) if data else [data]
-        reserved = 4 * plan.nbytes * len(run)
+        run: list[bytes] = _run_of(calls, start, key, template.nbytes) if data else [data]
+        reserved = 4 * template.nbytes * len(run)
         if not (run and self._services.budget.try_reserve(reserved)):
             return 0
         try:
             if data:
-                part = self._inline(plan, session, calls[start : start + len(run)], run)
+                part = self._inline(template, session, calls[start : start + len(run)], run)
             else:
-                part = await self._attached(stream, plan, session, calls, start)
+                part = await self._attached(stream, template, session, calls, start)
         except BaseException:
             self._services.budget.release(reserved)
             raise
@@ -105,8 +111,8 @@ class FastInference:
             self._services.budget.release(reserved)
             return 0
         self._services.metrics.started[_LABELS] += len(run)
-        on_gone = functools.partial(self._finish, len(run), reserved, began, perf_counter())
-        stream.outbox.add(part, None, on_gone, flush=start + len(run) == len(calls))
+        on_done = functools.partial(self._finish, len(run), reserved, began, perf_counter())
+        stream.outbox.add(part, None, on_done, flush=start + len(run) == len(calls))
         return len(run)
 
     async def _session(self, request: pb.ForwardRequest) -> Record | None:
@@ -118,23 +124,28 @@ class FastInference:
         return session if session.state.version == request.known_version else None
 
     def _inline(
-        self, plan: _Plan, session: Record, calls: Sequence[pb.Call], run: list[bytes]
+        self, template: _Template, session: Record, calls: Sequence[pb.Call], run: list[bytes]
     ) -> bytes:
-        x = np.frombuffer(b"".join(run), plan.dtype).reshape(-1, *plan.shape[1:])
-        y = self._infer(session, x, plan.shape[0], None).tobytes()
-        size = plan.nbytes
+        x = np.frombuffer(b"".join(run), template.dtype).reshape(-1, *template.shape[1:])
+        y = self._infer(session, x, template.shape[0], None).tobytes()
+        size = template.nbytes
         return b"".join(
             [
-                _reply(call.id, plan.reply + y[index * size : (index + 1) * size])
+                _reply(call.id, template.reply + y[index * size : (index + 1) * size])
                 for index, call in enumerate(calls)
             ]
         )
 
     async def _attached(
-        self, stream: StreamState, plan: _Plan, session: Record, calls: Sequence[pb.Call], at: int
+        self,
+        stream: StreamState,
+        template: _Template,
+        session: Record,
+        calls: Sequence[pb.Call],
+        at: int,
     ) -> bytes:
         """Answer a call whose x is in shared memory or in this frame's chunk. Empty if neither."""
-        call, size, metrics = calls[at], plan.nbytes, self._services.metrics
+        call, size, metrics = calls[at], template.nbytes, self._services.metrics
         places, output = call.attachments, call.output
         if len(places) != 1 or (place := places[0]).size != size:
             return b""
@@ -143,36 +154,30 @@ class FastInference:
                 return b""
             x = y = self._services.budget.buffers.take(size)
             await stream.inbox.read_chunk(x.data)
-            self._normalize(plan, session, x, y)
+            self._normalize(template, session, x, y)
             head = pb.StreamResponse(chunk_id=call.id, attachment_size=size)
             stream.outbox.add(head.SerializeToString(), y.data)
         elif output.size == size and output.HasField("shared_offset"):
             try:
-                x, y = (
-                    stream.shared.view("attachments", place),
-                    stream.shared.view("output", output),
-                )
+                x = stream.shared.view("attachments", place)
+                y = stream.shared.view("output", output)
             except Error:
                 return b""
-            self._normalize(plan, session, x, y)
+            self._normalize(template, session, x, y)
             metrics.bytes["shared_memory", "received"] += size
             metrics.bytes["shared_memory", "sent"] += size
         else:
             return b""
-        return _reply(call.id, plan.reply)
+        return _reply(call.id, template.reply)
 
-    def _normalize(self, plan: _Plan, session: Record, x: Array, y: Array) -> None:
-        rows, out = (np.ndarray(plan.shape, plan.dtype, raw) for raw in (x, y))
-        self._infer(session, rows, plan.shape[0], out)
+    def _normalize(self, template: _Template, session: Record, x: Array, y: Array) -> None:
+        rows, out = (np.ndarray(template.shape, template.dtype, raw) for raw in (x, y))
+        self._infer(session, rows, template.shape[0], out)
 
     def _infer(self, session: Record, x: Array, outer: int, out: Array | None) -> Array:
         """Normalize small batches, held as (batches·outer, channels, inner)."""
-        began, state, settings, drift = (
-            perf_counter(),
-            session.state,
-            session.settings,
-            self._services.drift,
-        )
+        began, drift = perf_counter(), self._services.drift
+        state, settings = session.state, session.settings
         if drift.is_due(session):
             batch = reshaped(kernels.moments(x[:outer]), settings.channels)
             drift.record(session, batch, perf_counter() - began)

@@ -1,14 +1,18 @@
-"""A stream's incoming frames, as calls and then their chunks."""
+"""A stream's incoming frames."""
 
 from collections.abc import Callable
 
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
-from bnserve_server.rpc.channels import GONE, Channel, DirectChannel
-from bnserve_server.rpc.watchdog import Watchdog
+from bnserve_server.rpc.channels import DISCONNECTED, Channel, DirectChannel, Watchdog
 
 
 class Inbox:
+    """Reads frames of calls, and the chunks that follow them.
+
+    `inspect` sees each frame first. A bad frame goes to `end`, even if a call awaits it.
+    """
+
     def __init__(
         self,
         channel: Channel,
@@ -16,9 +20,8 @@ class Inbox:
         inspect: Callable[[pb.StreamRequest], None],
         end: Callable[[Exception], None],
     ) -> None:
-        """`inspect` sees each frame first. A bad frame goes to `end`, even if a call awaits it."""
         self._channel, self._watchdog, self._inspect, self._end = channel, watchdog, inspect, end
-        self._early: pb.StreamRequest | None = None
+        self._pushed_back: pb.StreamRequest | None = None
         self._finished = False
 
     @property
@@ -34,7 +37,7 @@ class Inbox:
 
     async def frame(self) -> pb.StreamRequest | None:
         """Return the next frame, or None after the last. A failed call's chunks are passed over."""
-        frame, self._early = self._early, None
+        frame, self._pushed_back = self._pushed_back, None
         if frame is None and not self._finished:
             try:
                 if (frame := await self._channel.read()) is not None:
@@ -51,14 +54,14 @@ class Inbox:
             while not (size := self._channel.chunk_left):
                 frame = await self.frame()
                 if frame is None or frame.calls:
-                    self._early = frame
+                    self._pushed_back = frame
                     got = "a new call" if frame else "the end of the stream"
                     raise invalid("chunk", "the rest of the call's attachments", got)
             if size > len(into):
                 raise invalid("chunk", f"at most the attachment's last {len(into)} bytes", size)
             try:
                 await self._channel.read_chunk(into[:size])
-            except GONE as cause:
+            except DISCONNECTED as cause:
                 self._end(cause)
                 raise
         return size

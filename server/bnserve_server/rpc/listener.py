@@ -1,6 +1,7 @@
 """The gRPC server itself: its address, its services, its health and its drain."""
 
 import contextlib
+import functools
 import socket
 from collections import defaultdict
 from typing import Any
@@ -14,11 +15,10 @@ from bnserve_protos.wire import channel
 from bnserve_server.budget import GRPC_WINDOW
 from bnserve_server.rpc import stream
 from bnserve_server.rpc.admission import Admission, Context
-from bnserve_server.rpc.auth import Guard, Tokens
+from bnserve_server.rpc.auth import Certificates, TokenInterceptor, Tokens
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
-from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, reported
-from bnserve_server.rpc.tls import Certificates
+from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, report_failure
 from bnserve_server.rpc.unary import Unary
 from bnserve_server.services import Services
 
@@ -27,7 +27,7 @@ _CONNECTION_AGE_MS = 300_000
 
 
 class Listener:
-    """Binds at once, answers health checks from `start`, and takes calls from `open`."""
+    """The gRPC server. It binds at once, reports health from `start`, and serves from `open`."""
 
     def __init__(self, services: Services) -> None:
         self.is_serving = False
@@ -35,17 +35,14 @@ class Listener:
         self._admission = Admission(services, Tokens(config))
         self._fast = FastInference(services)
         self._health = health.aio.HealthServicer()
-        guards = (
-            [Guard(self._admission.tokens, self._refusal)]
-            if self._admission.tokens.required
-            else []
-        )
-        self._server = grpc.aio.server(interceptors=guards, options=_options(services))
+        tokens = self._admission.tokens
+        interceptors = [TokenInterceptor(tokens, self._refusal)] if tokens.required else []
+        self._server = grpc.aio.server(interceptors=interceptors, options=_options(services))
         self._add_services()
         certificates = Certificates.of(config)
-        self._require_guard(config.listen, certificates)
+        self._require_secure(config.listen, certificates)
         if config.direct and config.direct.lower() != "off":
-            self._require_guard(config.direct, certificates)
+            self._require_secure(config.direct, certificates)
         self.address = self._bind(certificates)
         self._direct = DirectListener(config, self.address, certificates)
         self.direct_address = self._direct.address
@@ -76,7 +73,11 @@ class Listener:
         services: dict[str, dict[str, Any]] = defaultdict(dict)
         services[BATCH_NORM]["Stream"] = self._admission.handler(stream.LABELS, self._serve_stream)
         for method in (*METHODS.values(), *OPEN_INFERENCE):
-            services[method.service][method.name] = unary.handler(method)
+            labels, serve = (
+                ("unary", method.service, method.name),
+                functools.partial(unary.serve, method),
+            )
+            services[method.service][method.name] = self._admission.handler(labels, serve)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(*service) for service in services.items()]
         )
@@ -84,13 +85,13 @@ class Listener:
         listed = BATCH_NORM, SESSIONS, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(listed, self._server)
 
-    async def _serve_stream(self, context: Context, labels: object) -> Error | None:
+    async def _serve_stream(self, context: Context) -> Error | None:
         return await stream.Stream(self._admission, self._direct, self._fast, context).serve()
 
-    def _require_guard(self, address: str, certificates: Certificates | None) -> None:
+    def _require_secure(self, address: str, certificates: Certificates | None) -> None:
         config = self._config
-        guarded = certificates and (self._admission.tokens.required or config.tls_client_ca)
-        if not (channel.is_local(address) or guarded or config.insecure):
+        is_secure = certificates and (self._admission.tokens.required or config.tls_client_ca)
+        if not (channel.is_local(address) or is_secure or config.insecure):
             raise FailedPrecondition(
                 f"{address} is not loopback, so it needs TLS (--tls-cert, --tls-key) with tokens "
                 "(--token-file) or client certificates (--tls-client-ca), or else --insecure"
@@ -111,11 +112,11 @@ class Listener:
         return address if address.startswith("unix") else f"{address.rpartition(':')[0]}:{port}"
 
     def _refusal(self, path: str, error: Unauthenticated) -> Any:
-        """For a caller with no valid token. Probes have none, so overall health is not refused."""
+        """Return the handler for a caller with no valid token. Probes may still check health."""
         _, service, name = path.split("/")
 
-        async def refuse(context: Context, labels: object) -> Error:
-            return reported(error, name)
+        async def refuse(context: Context) -> Error:
+            return report_failure(error, name)
 
         async def check_health(_: object, context: Context) -> bytes:
             status = _Health.SERVING if self.is_serving else _Health.NOT_SERVING
@@ -149,7 +150,7 @@ def _options(services: Services) -> list[tuple[str, int | str]]:
 
 
 def _is_taken(address: str) -> bool:
-    """gRPC would unlink a live Unix socket, and bind whichever of a name's addresses is free."""
+    """Say whether a server listens there. gRPC would unlink its socket, or bind beside it."""
     with contextlib.suppress(OSError, ValueError, OverflowError):
         if address.startswith("unix:"):
             with socket.socket(socket.AF_UNIX) as probe:

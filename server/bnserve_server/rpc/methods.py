@@ -1,4 +1,4 @@
-"""The one table of methods, and what happens around each on every transport."""
+"""The table of methods, which unary calls and streams share."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -26,10 +26,13 @@ from bnserve_server.observability.logs import log
 from bnserve_server.services import Services
 
 BATCH_NORM, SESSIONS = "bnserve.v1.BatchNormService", "bnserve.v1.SessionService"
+_INFERENCE = "inference.GRPCInferenceService"
 
 
 @dataclass(frozen=True, slots=True)
 class Method:
+    """One RPC: its name, its messages and its handler."""
+
     service: str
     name: str
     request: type[Message]
@@ -46,72 +49,55 @@ class Method:
         return self.handler(services, call, request, response)
 
 
-def always(request: Message) -> bool:
-    return True
-
-
-def never(request: Message) -> bool:
-    return False
-
-
 def _method(
     service: str,
-    field: str,
+    name: str,
     handler: Callable[..., Awaitable[Later]],
-    writes: Callable[[Any], bool],
+    writes: Callable[[Any], bool] = lambda _: False,
 ) -> Method:
-    name = field.title().replace("_", "")
-    request, response = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
+    messages = oip if service == _INFERENCE else pb
+    request, response = getattr(messages, f"{name}Request"), getattr(messages, f"{name}Response")
     return Method(service, name, request, response, handler, writes)
 
 
+def _always(request: Message) -> bool:
+    return True
+
+
 METHODS = {
-    field: _method(service, field, handler, writes)
-    for service, field, handler, writes in (
-        (BATCH_NORM, "forward", forward.forward, forward.writes),
-        (BATCH_NORM, "backward", backward.backward, backward.writes),
-        (BATCH_NORM, "moments", moments.moments, never),
-        (BATCH_NORM, "moments_backward", moments.moments_backward, never),
-        # It asks for the right to write only if the session is absent.
-        (SESSIONS, "create_session", sessions.create_session, never),
-        (SESSIONS, "get_session", sessions.get_session, never),
-        (SESSIONS, "list_sessions", listings.list_sessions, never),
-        (SESSIONS, "update_session", sessions.update_session, always),
-        (SESSIONS, "delete_session", sessions.delete_session, always),
-        (SESSIONS, "observe", moments.observe, always),
-        (SESSIONS, "observe_many", observe_many.observe_many, always),
-        (SESSIONS, "merge", moments.merge, always),
-        (SESSIONS, "get_model", models.get_model, never),
-        (SESSIONS, "list_models", listings.list_models, never),
-        (SESSIONS, "set_model", models.set_model, always),
-        (SESSIONS, "copy_model", models.copy_model, always),
-        (SESSIONS, "delete_model", models.delete_model, always),
-    )
+    "forward": _method(BATCH_NORM, "Forward", forward.forward, forward.writes),
+    "backward": _method(BATCH_NORM, "Backward", backward.backward, backward.writes),
+    "moments": _method(BATCH_NORM, "Moments", moments.moments),
+    "moments_backward": _method(BATCH_NORM, "MomentsBackward", moments.moments_backward),
+    # It asks for the right to write only if the session is absent.
+    "create_session": _method(SESSIONS, "CreateSession", sessions.create_session),
+    "get_session": _method(SESSIONS, "GetSession", sessions.get_session),
+    "list_sessions": _method(SESSIONS, "ListSessions", listings.list_sessions),
+    "update_session": _method(SESSIONS, "UpdateSession", sessions.update_session, _always),
+    "delete_session": _method(SESSIONS, "DeleteSession", sessions.delete_session, _always),
+    "observe": _method(SESSIONS, "Observe", moments.observe, _always),
+    "observe_many": _method(SESSIONS, "ObserveMany", observe_many.observe_many, _always),
+    "merge": _method(SESSIONS, "Merge", moments.merge, _always),
+    "get_model": _method(SESSIONS, "GetModel", models.get_model),
+    "list_models": _method(SESSIONS, "ListModels", listings.list_models),
+    "set_model": _method(SESSIONS, "SetModel", models.set_model, _always),
+    "copy_model": _method(SESSIONS, "CopyModel", models.copy_model, _always),
+    "delete_model": _method(SESSIONS, "DeleteModel", models.delete_model, _always),
 }
-"""By the name of their field in a stream's Call."""
+"""bnserve's own methods, by the name of their field in a stream's Call."""
 
 OPEN_INFERENCE = [
-    Method(
-        "inference.GRPCInferenceService",
-        name,
-        getattr(oip, f"{name}Request"),
-        getattr(oip, f"{name}Response"),
-        handler,
-        never,
-    )
-    for name, handler in (
-        ("ServerLive", open_inference.server_live),
-        ("ServerReady", open_inference.server_ready),
-        ("ServerMetadata", open_inference.server_metadata),
-        ("ModelReady", open_inference.model_ready),
-        ("ModelMetadata", open_inference.model_metadata),
-        ("ModelInfer", open_inference.model_infer),
-    )
+    _method(_INFERENCE, "ServerLive", open_inference.server_live),
+    _method(_INFERENCE, "ServerReady", open_inference.server_ready),
+    _method(_INFERENCE, "ServerMetadata", open_inference.server_metadata),
+    _method(_INFERENCE, "ModelReady", open_inference.model_ready),
+    _method(_INFERENCE, "ModelMetadata", open_inference.model_metadata),
+    _method(_INFERENCE, "ModelInfer", open_inference.model_infer),
 ]
 """The methods of the Open Inference Protocol, which are unary only."""
 
 
-def reported(cause: Exception, method: str, request: Message | None = None) -> Error:
+def report_failure(cause: Exception, method: str, request: Message | None = None) -> Error:
     """Log why a call failed, and return the error that its caller gets."""
     if isinstance(cause, Error):
         error, fault = cause, None

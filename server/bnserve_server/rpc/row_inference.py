@@ -18,17 +18,19 @@ from bnserve_server.services import Services
 
 
 class _RowForward(Forward):
+    """A Forward that normalizes each whole row of x as it arrives, when statistics are known."""
+
     __slots__ = ("_is_arriving",)
 
     call: StreamCall
 
-    async def receive(self, spare: pb.Tensor | None) -> None:
+    async def receive(self, overwritable: pb.Tensor | None) -> None:
         request, x = self.request, self.input
         has_statistics = not request.training if self.session else request.HasField("mean")
         is_by_row = has_statistics and x.layout.outer > 1 and not request.HasField("mask")
-        await self.call.admit(x.working, x.spec.result, spare)
-        last = spare if is_by_row and not self.is_sampled else None
-        self._is_arriving = await self.call.receive_all_but(last)
+        await self.call.admit(x.scratch, x.spec.result, overwritable)
+        last = overwritable if is_by_row and not self.is_sampled else None
+        self._is_arriving = await self.call.receive_except(last)
 
     async def normalize(
         self, mean: Vector | None, variance: Vector | None, state: State | None
@@ -40,7 +42,7 @@ class _RowForward(Forward):
         rows = x.spec.raw(x.x).view(x.spec.dtype).reshape(-1, x.layout.channels, x.layout.inner)
         send, done = self.call.sender(self.response.y, x.x, x.spec), 0
         while done < len(rows):
-            if (whole := await self.call.advance() // rows[0].nbytes) > done:
+            if (whole := await self.call.receive_more() // rows[0].nbytes) > done:
                 run = rows[done:whole]
                 kernel = functools.partial(
                     kernels.forward, run, out=run, device=x.device, **options

@@ -1,4 +1,4 @@
-"""A stream's shared memory, inside the budget: it counts up to the highest byte in use."""
+"""The memory that a stream shares with a client on the same host."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,13 +13,14 @@ from bnserve_protos.wire.shared_memory import Segment
 from bnserve_server.services import Services
 
 _LARGEST = 16 << 30
-"""Of address space, which thousands of streams must be able to map."""
+"""The most address space for one stream, as thousands must be able to map theirs."""
 
 
 class SharedMemory:
+    """One stream's segment, which counts against the budget up to the highest byte in use."""
+
     def __init__(self, services: Services, end: Callable[[Error], None]) -> None:
-        self._services = services
-        self._end = end
+        self._services, self._end = services, end
         self._segment: Segment | None = None
         self._top = 0
         self._is_evicted = False
@@ -43,7 +44,7 @@ class SharedMemory:
         return np.frombuffer(segment.memory, np.uint8, nbytes, start)
 
     def shrink(self, top: int) -> None:
-        """The client frees the pages itself, and is believed only as far as they are gone."""
+        """Count only the first `top` bytes, as far as the client has really freed the rest."""
         if self._segment:
             self._count(min(self._top, max(top, self._segment.resident_bytes())))
 

@@ -1,4 +1,4 @@
-"""The bidirectional Stream: one task reads and starts calls in order, and another writes."""
+"""The bidirectional Stream RPC, which carries every call of the Python client."""
 
 import asyncio
 import contextlib
@@ -7,21 +7,20 @@ from collections.abc import Awaitable, Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
-from bnserve_kernels.errors import Error, invalid
+from bnserve_kernels.errors import Error, InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors
 from bnserve_protos.wire.sockets import FrameSocket
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
-from bnserve_server.rpc.channels import GONE, DirectChannel, GrpcChannel
+from bnserve_server.rpc.channels import DISCONNECTED, DirectChannel, GrpcChannel, Watchdog
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.methods import BATCH_NORM, reported
+from bnserve_server.rpc.methods import BATCH_NORM, report_failure
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.row_inference import STREAM_METHODS
 from bnserve_server.rpc.shared_memory import SharedMemory
 from bnserve_server.rpc.stream_call import Reply, StreamCall, StreamState
-from bnserve_server.rpc.watchdog import Watchdog
 
 LABELS = "bidi_stream", BATCH_NORM, "Stream"
 
@@ -36,17 +35,19 @@ _HEARTBEAT = pb.StreamResponse(heartbeat=True).SerializeToString()
 
 
 class Stream:
+    """Serves one stream. One task reads frames and starts calls in order, and another writes."""
+
     def __init__(
         self, admission: Admission, listener: DirectListener, fast: FastInference, context: Context
     ) -> None:
-        self._fast = fast
-        self._admission, self._listener, self._context = admission, listener, context
+        self._admission, self._listener = admission, listener
+        self._fast, self._context = fast, context
         self._services = services = admission.services
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Error | None] = self._loop.create_future()
         self._watchdogs = reading, writing = [
-            Watchdog(services.config.stall_seconds, complaint, self._end)
-            for complaint in ("stopped in the middle of a tensor", "read nothing")
+            Watchdog(services.config.stall_seconds, problem, self._end)
+            for problem in ("stopped in the middle of a tensor", "read nothing")
         ]
         channel = GrpcChannel(context, admission.check_size, services.metrics)
         self._state = StreamState(
@@ -77,11 +78,11 @@ class Stream:
             finally:
                 self._stop()
             if error and self._wants_heartbeat:
-                await self._announce(error)
+                await self._send_status(error)
         finally:
             if self._direct:
                 self._direct.close()
-        return reported(error, "Stream") if error and not self._draining else error
+        return report_failure(error, "Stream") if error and not self._draining else error
 
     async def _read(self) -> None:
         state = self._state
@@ -103,16 +104,16 @@ class Stream:
                     if is_repeat and reply.message.HasField("forward"):
                         await self._fast.learn(reply.call, call.forward, reply.message.forward)
                 if started < len(calls):
-                    await self._take_turns()
+                    await self._yield_to_others()
             # A direct channel waits for the event loop whenever its buffer is empty.
             if len(calls) > 1 or not inbox.is_direct:
-                await self._take_turns(is_due=len(calls) > 1)
+                await self._yield_to_others(is_due=len(calls) > 1)
         while unanswered or outbox.unsent_bytes:
             await outbox.next_frame_sent()
         self._end(None)
 
-    async def _take_turns(self, is_due: bool = False) -> None:
-        """Frames that are already here never make the reader wait, so it must give way itself."""
+    async def _yield_to_others(self, is_due: bool = False) -> None:
+        """Let other tasks run now and then, since buffered frames never make the reader wait."""
         if is_due or perf_counter() > self._turn_ends:
             await asyncio.sleep(0)
             self._turn_ends = perf_counter() + _TURN_SECONDS
@@ -127,7 +128,7 @@ class Stream:
             self._state.shared.shrink(frame.shared_bytes)
         if frame.use_direct:
             if self._direct is None:
-                raise invalid("use_direct", "a stream whose ticket has been presented", "another")
+                raise InvalidArgument("use_direct: first present a ticket on the direct socket")
             self._withdraw_offers()
             self._state.inbox.move_to(self._direct)
             self._state.outbox.move_to(self._direct)
@@ -136,11 +137,12 @@ class Stream:
         self._services.metrics.sent[LABELS] += 1
 
     async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
+        """Run a call's handler, and send its reply now or from a task that awaits the commit."""
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
         call = StreamCall(self._state, message, is_last, self._writable)
         reply = Reply(self._state, call, method, message.id)
         if self._wants_heartbeat and self._heartbeat is None:
-            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
+            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
         try:
             if method:
                 response = getattr(reply.message, field)
@@ -173,7 +175,7 @@ class Stream:
 
     def _open(self, request: pb.Call, response: pb.OpenResponse) -> None:
         if not request.HasField("open"):
-            raise invalid("request", "one that this server knows", None)
+            raise InvalidArgument("request: it is missing, or newer than this server")
         response.retention = self._services.config.retention_seconds
         response.numbers_writes = True
         response.replicated = self._services.store.database.shared
@@ -197,18 +199,18 @@ class Stream:
         while self._offers:
             self._listener.withdraw(self._offers.pop().ticket)
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         """Show a waiting client that the server is there, as gRPC's pings stop at a proxy."""
         self._heartbeat = None
         if self._state.unanswered:
             if not self._state.outbox.unsent_bytes:
                 self._state.outbox.add(_HEARTBEAT, flush=True)
-            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
+            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
 
-    async def _announce(self, error: Error) -> None:
+    async def _send_status(self, error: Error) -> None:
         """Send the status in a last frame too, as a proxy may hold back the trailers."""
         message = pb.StreamResponse(ending=errors.to_failure(error)).SerializeToString()
-        with contextlib.suppress(*GONE):
+        with contextlib.suppress(*DISCONNECTED):
             if (channel := self._state.outbox.channel) and not channel.write(message, None):
                 await asyncio.wait_for(channel.drain(), _HEARTBEAT_SECONDS)
 
@@ -227,18 +229,20 @@ class Stream:
         self._spawn(self._end_when_quiet())
 
     async def _end_when_quiet(self) -> None:
-        """Ranks that wait for others do not hold up the end: their shards are in the store."""
+        """End the stream once its calls are answered, but for ranks, whose shards are stored."""
         outbox, unanswered = self._state.outbox, self._state.unanswered
-        while outbox.unsent_bytes or any(not reply.call.is_parked for reply in unanswered):
+        while outbox.unsent_bytes or any(
+            not reply.call.is_waiting_for_ranks for reply in unanswered
+        ):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(outbox.next_frame_sent(), _DRAIN_POLL_SECONDS)
         self._end(shutting_down())
 
     def _end_with(self, cause: Exception) -> None:
-        if isinstance(cause, GONE):
+        if isinstance(cause, DISCONNECTED):
             self._end(None)
         else:
-            self._end(cause if isinstance(cause, Error) else reported(cause, "Stream"))
+            self._end(cause if isinstance(cause, Error) else report_failure(cause, "Stream"))
 
     def _end(self, error: Error | None) -> None:
         if not self._ended.done():
@@ -253,7 +257,7 @@ class Stream:
             task.cancel()
         state.outbox.drop()
         for reply in list(state.unanswered):
-            reply.gone(sent=False)
+            reply.finish(sent=False)
         for handle in list(state.kept):
             self._services.kept.release(handle)
         for watchdog in self._watchdogs:

@@ -1,4 +1,4 @@
-"""One call on a stream: its tensors come inline, in chunks or in shared memory."""
+"""One call on a stream, and its reply."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from bnserve_kernels.arrays import Array, Shape, Vector
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_of
@@ -18,12 +18,12 @@ from bnserve_server import limits
 from bnserve_server.context import CallContext
 from bnserve_server.observability.metrics import RECEIVE, SEND
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.methods import Method, reported
+from bnserve_server.rpc.methods import Method, report_failure
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.shared_memory import SharedMemory
 from bnserve_server.services import Services
 
-_BYTES_AN_ATTACHMENT = 512
+_BYTES_PER_ATTACHMENT = 512
 _OK, _CANCELLED = grpc.StatusCode.OK, grpc.StatusCode.CANCELLED
 
 
@@ -39,7 +39,17 @@ class StreamState(NamedTuple):
 
 
 class StreamCall(CallContext):
-    __slots__ = ("_awaited", "_filled", "_is_last", "_message", "_output", "_spare", "_stream")
+    """The context of a call whose tensors come inline, in chunks or in shared memory."""
+
+    __slots__ = (
+        "_filled",
+        "_is_last",
+        "_message",
+        "_missing",
+        "_output",
+        "_overwritable",
+        "_stream",
+    )
 
     writer: "_Sender"
 
@@ -47,16 +57,15 @@ class StreamCall(CallContext):
         self, stream: StreamState, message: pb.Call, is_last: bool, writable: bool
     ) -> None:
         services = stream.services
-        CallContext.__init__(
-            self, services.budget, services.metrics, writable, services.config.stall_seconds
-        )
-        self.owner = stream.kept
+        timeout = services.config.stall_seconds
+        CallContext.__init__(self, services.budget, services.metrics, writable, timeout)
+        self.kept_handles = stream.kept
         self.writer = _Sender(stream.outbox, message.id)
         self._stream, self._message, self._is_last = stream, message, is_last
-        self._awaited: deque[int] | None = None
+        self._missing: deque[int] | None = None
         """The attachments that have yet to arrive, of which the first has `_filled` bytes."""
         self._filled = 0
-        self._spare: int | None = None
+        self._overwritable: int | None = None
         self._output: Array | None = None
 
     @property
@@ -64,68 +73,71 @@ class StreamCall(CallContext):
         return self._message.write if self._message.HasField("write") else None
 
     def release(self, nbytes: int | None = None) -> None:
-        if nbytes is None:
-            self._output = self.writer.shared_output = None
+        if nbytes is None and self._output is not None:
+            self._output = None
+            self.writer.use_shared_output(None)
         CallContext.release(self, nbytes)
 
     async def admit(
-        self, working: int = 0, output: Spec | None = None, spare: pb.Tensor | None = None
+        self, scratch: int = 0, output: Spec | None = None, overwritable: pb.Tensor | None = None
     ) -> None:
         places = self._message.attachments[:]
         if output and self._message.HasField("output"):
             self._output = self._place_output(output)
-        elif spare and spare.HasField("attachment") and not self.is_shared(spare):
-            self._spare = spare.attachment
+        elif (
+            overwritable
+            and overwritable.HasField("attachment")
+            and not self.is_shared(overwritable)
+        ):
+            self._overwritable = overwritable.attachment
         elif output:
-            working += 3 * output.nbytes if not places else output.nbytes
+            scratch += 3 * output.nbytes if not places else output.nbytes
         config = self._stream.services.config
         chunked: deque[int] = deque()
         for index, place in enumerate(places):
             if (size := place.size) > config.max_tensor_bytes:
                 raise limits.exceeded(config, "max_tensor_bytes", f"an attachment of {size} bytes")
-            working += _BYTES_AN_ATTACHMENT
+            scratch += _BYTES_PER_ATTACHMENT
             if size and not place.HasField("shared_offset"):
-                working += size
+                scratch += size
                 chunked.append(index)
         if chunked and not self._is_last:
-            raise invalid(
-                "attachments", "chunks for only the last call of a frame", "an earlier one"
-            )
-        await self.reserve(working)
-        self.attachments, self._awaited = list(map(self._place, places)), chunked
+            raise InvalidArgument("attachments: a call with chunks must be the last of its frame")
+        await self.reserve(scratch)
+        self.attachments, self._missing = list(map(self._place, places)), chunked
 
     async def admit_reply(self, nbytes: int) -> None:
-        """Nothing: chunks are cut from the arrays themselves."""
+        """Reserve nothing, as chunks are cut from the arrays themselves."""
 
     def vector(self, name: str, message: pb.Tensor, channels: Shape) -> Vector:
         # What has not arrived yet holds whatever an earlier call left in the buffer.
-        if self._awaited and message.HasField("attachment") and message.attachment in self._awaited:
-            raise invalid(name, "an attachment of its own", "that of x")
+        if self._missing and message.HasField("attachment") and message.attachment in self._missing:
+            raise InvalidArgument(f"{name}: it names the attachment of x, but needs its own")
         return CallContext.vector(self, name, message, channels)
 
     async def receive(self) -> None:
-        if self._awaited:
-            await self.receive_all_but(None)
+        if self._missing:
+            await self.receive_except(None)
 
-    async def receive_all_but(self, but: pb.Tensor | None) -> bool:
-        """Receive the input tensors. Return True if `but` is left to come through `advance`."""
-        if not (awaited := self._awaited):
+    async def receive_except(self, streamed: pb.Tensor | None) -> bool:
+        """Receive the inputs. Return True if `streamed` is still arriving, for `receive_more`."""
+        if not (missing := self._missing):
             return False
-        last = awaited[-1]
-        piecewise = but is not None and self._spare == but.attachment == last
+        last = missing[-1]
+        is_streamed = streamed is not None and self._overwritable == streamed.attachment == last
         began = perf_counter()
-        while len(awaited) > piecewise:
-            await self._take_chunk(awaited)
-        if not piecewise:
+        while len(missing) > is_streamed:
+            await self._take_chunk(missing)
+        if not is_streamed:
             self._metrics.phases.observe(RECEIVE, perf_counter() - began)
-        return piecewise
+        return is_streamed
 
-    async def advance(self) -> int:
+    async def receive_more(self) -> int:
         """Wait for more of the last input, and return how many of its bytes are here."""
-        assert self._awaited
+        assert self._missing
         self._stream.outbox.flush()  # The rows that were just normalized are still in the cache.
         began = perf_counter()
-        filled = await self._take_chunk(self._awaited)
+        filled = await self._take_chunk(self._missing)
         self._metrics.phases.observe(RECEIVE, perf_counter() - began)
         return filled
 
@@ -143,8 +155,8 @@ class StreamCall(CallContext):
         return np.may_share_memory(self._output, self.attachments[message.attachment])
 
     def output(self, spec: Spec) -> Array | None:
-        if self._output is None and self._spare is not None:
-            self._output = self.take("input", pb.Tensor(attachment=self._spare), spec)
+        if self._output is None and self._overwritable is not None:
+            self._output = self.take("input", pb.Tensor(attachment=self._overwritable), spec)
         elif self._output is None and spec.nbytes > INLINE_BYTES:
             self._output = spec.view(self._budget.buffers.take(spec.nbytes))
         return self._output
@@ -169,34 +181,40 @@ class StreamCall(CallContext):
         place = self._message.output
         if place.size != spec.nbytes or not place.HasField("shared_offset"):
             raise invalid("output", f"{spec.nbytes} bytes of shared memory", f"{place.size} bytes")
-        output = self.writer.shared_output = spec.view(self._stream.shared.view("output", place))
-        self.writer.count = 1
+        output = spec.view(self._stream.shared.view("output", place))
+        self.writer.use_shared_output(output)
         self._metrics.bytes["shared_memory", "sent"] += place.size
         return output
 
-    async def _take_chunk(self, awaited: deque[int]) -> int:
-        buffer = self.attachments[awaited[0]]
+    async def _take_chunk(self, missing: deque[int]) -> int:
+        buffer = self.attachments[missing[0]]
         self._filled += await self._stream.inbox.read_chunk(buffer.data[self._filled :])
         end = self._filled
         if end == len(buffer):
-            awaited.popleft()
+            missing.popleft()
             self._filled = 0
         return end
 
 
 class _Sender(StreamWriter):
-    """Large tensors leave as soon as they are put, ahead of the reply."""
+    """Writes a call's output tensors. Large ones leave at once, ahead of the reply."""
 
-    __slots__ = ("_id", "_outbox", "count", "inlined", "shared_output")
+    __slots__ = ("_id", "_outbox", "_shared_output", "count", "inlined")
 
     def __init__(self, outbox: Outbox, id: int) -> None:
         self._outbox, self._id = outbox, id
         self.count = self.inlined = 0
-        self.shared_output: Array | None = None
+        self._shared_output: Array | None = None
+
+    def use_shared_output(self, output: Array | None) -> None:
+        """Make `output`, which is in shared memory, attachment 0. None lets go of it."""
+        self._shared_output = output
+        if output is not None:
+            self.count = 1
 
     def put(self, message: pb.Tensor, array: Array) -> None:
         message.Clear()
-        if array is self.shared_output:
+        if array is self._shared_output:
             message.MergeFromString(spec_of(array).header)
             message.attachment = 0
         else:
@@ -208,7 +226,7 @@ class _Sender(StreamWriter):
         return index
 
     def begin(self, raw: Array) -> tuple[int, Callable[[int], None]]:
-        """A new attachment's index, and a function that sends it up to a given byte."""
+        """Return a new attachment's index, and a function that sends it up to a given byte."""
         sent = 0
 
         def send(end: int) -> None:
@@ -223,7 +241,7 @@ class _Sender(StreamWriter):
 
 
 class Reply:
-    """A streamed call from its start until its reply has left, with its metrics."""
+    """Tracks a call from its start until its reply has left, and records its metrics."""
 
     __slots__ = ("_began", "_code", "_method", "_ready", "_stream", "call", "message")
 
@@ -241,15 +259,15 @@ class Reply:
     def send(self, flush: bool = False) -> None:
         self._ready = perf_counter()
         part = frames.item(self.message.SerializeToString())
-        self._stream.outbox.add(part, None, self.gone, flush)
+        self._stream.outbox.add(part, None, self.finish, flush)
 
     def fail(self, cause: Exception, request: Message | None) -> None:
-        error = reported(cause, self._method.name if self._method else "Stream", request)
+        error = report_failure(cause, self._method.name if self._method else "Stream", request)
         self._code = errors.code_of(error)
         self.message.failure.CopyFrom(errors.to_failure(error))
         self.send()
 
-    def gone(self, sent: bool) -> None:
+    def finish(self, sent: bool) -> None:
         """Free the call's memory and count it, as its reply has been sent or dropped."""
         self._stream.unanswered.discard(self)
         self.call.release()

@@ -34,7 +34,7 @@ from bnserve_server.store.transaction import Transaction
 T = TypeVar("T")
 
 DIGEST_BYTES = 16
-"""Of a batch. A stored digest that is shorter stands for all that start with it."""
+"""The length of a batch's digest. A shorter stored digest matches all that start with it."""
 _WRITER_BYTES = 16
 _FULL_RECHECK_SECONDS = 1.0
 
@@ -50,8 +50,8 @@ class Series(NamedTuple):
     def of(cls, session: Record, name: str, sequence: int) -> "Series":
         return cls(receipt_table.SERIES + f"{session.id}{name}".encode(), name, sequence)
 
-    def has_passed(self, transaction: Transaction, digest: bytes) -> bool:
-        """Say whether this batch has been applied. Raises if its turn has not come."""
+    def is_applied(self, transaction: Transaction, digest: bytes) -> bool:
+        """Say whether this batch has been applied. Raise if an earlier one has not."""
         done, first, last = self._progress(transaction)
         if self.sequence > done:
             message = f"batch {self.sequence} of {self.name!r} came before batch {done} had counted"
@@ -83,38 +83,42 @@ class WriteId:
     series: Series | None = None
     stored_bytes: int = 0
 
-    def recall(self, transaction: Transaction) -> Receipt | None:
-        """Return the first answer, if the write has been made. An old batch's answer is empty."""
-        if receipt := self._recall_number(transaction):
+    def find_receipt(self, transaction: Transaction) -> Receipt | None:
+        """Return the receipt if this write is a retry. That of a series' old batch is empty."""
+        if receipt := self._find_numbered(transaction):
             return receipt
         receipt = transaction.receipts.get(self.key) if self.key else None
         if self.key and receipt and not self.digest.startswith(receipt.digest):
             raise _reused(self.key.rpartition(b"\0")[2].decode())
-        if not receipt and self.series and self.series.has_passed(transaction, self.digest):
+        if not receipt and self.series and self.series.is_applied(transaction, self.digest):
             receipt = Receipt(b"", b"")
         if receipt:
-            self._record_number(transaction, receipt.answer, receipt.details)
+            self._record_numbered(transaction, receipt.answer, receipt.details)
         return receipt
 
-    def record(self, transaction: Transaction, answer: bytes, details: bytes = b"") -> None:
-        self._record_number(transaction, answer, details)
+    def record(
+        self, transaction: Transaction, answer: bytes, details: bytes = b"", *, other_bytes: int = 0
+    ) -> None:
+        """Store this write's receipt. `other_bytes` counts any other receipt that it has stored."""
+        self._record_numbered(transaction, answer, details)
+        self.stored_bytes += other_bytes
         if self.key:
             receipt = Receipt(self.digest, answer, details)
             transaction.receipts.put(self.key, receipt, transaction.expires)
 
-    def _recall_number(self, transaction: Transaction) -> Receipt | None:
+    def _find_numbered(self, transaction: Transaction) -> Receipt | None:
         table, write = transaction.receipts, self.number
         if write.number <= table.mark(write.writer).highest:
             if receipt := table.get(receipt_table.number_key(write.writer, write.number)):
                 return receipt
             # Read after the receipt, which another replica may have settled meanwhile.
             if write.number < table.mark(write.writer, again=True).settled:
-                raise FailedPrecondition("the client has given up this write", "WRITE_SETTLED")
+                raise FailedPrecondition("the client has abandoned this write", "WRITE_SETTLED")
         if write.resent and table.may_have_forgotten(write.first_sent):
             raise retry_expired()
         return None
 
-    def _record_number(self, transaction: Transaction, answer: bytes, rest: bytes | None) -> None:
+    def _record_numbered(self, transaction: Transaction, answer: bytes, rest: bytes | None) -> None:
         write = self.number
         mark = Mark(write.number, write.settled)
         transaction.receipts.put_numbered(write.writer, mark, answer, rest, write.first_sent)
@@ -153,14 +157,14 @@ class Receipts:
         write = WriteId(number or pb.WriteNumber(writer=self._writer), series=series)
         if request_id:
             limits.name(self._config, "request_id", request_id)
-            self.require_room()
+            self.require_capacity()
             suffix = f"/{series.sequence}" if series else ""
             write.key = "\0".join([*name, request_id + suffix]).encode()
             write.digest = digest()
         return write
 
-    def require_room(self) -> None:
-        """Raise unless there is room for one more receipt that must last for the retention."""
+    def require_capacity(self) -> None:
+        """Raise unless the store can take one more receipt that lasts for the retention."""
         if self._is_full:
             if time.monotonic() - self._trimmed_at > _FULL_RECHECK_SECONDS:
                 self._trim()
@@ -169,7 +173,7 @@ class Receipts:
     def submit(
         self, write: WriteId, run: Callable[[Transaction], T], models: Collection[str]
     ) -> asyncio.Future[T]:
-        """Queue `run`, which must `recall` the write first, and `record` it if that is new."""
+        """Queue `run`, which must call `write.find_receipt` and, if there is none, `record`."""
         number = write.number
         if is_own := number.writer == self._writer:
             number.number = next(self._numbers)

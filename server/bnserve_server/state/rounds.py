@@ -41,16 +41,15 @@ _FIRST_POLL, _SLOWEST_POLL = 0.001, 0.05
 
 
 class Rounds:
+    """Merges the shards of a sync group's ranks, and gives each rank the result."""
+
     def __init__(
         self, store: Committer, receipts: Receipts, config: Config, metrics: Metrics
     ) -> None:
-        self._store = store
-        self._receipts = receipts
-        self._config = config
-        self._metrics = metrics
+        self._store, self._receipts, self._config, self._metrics = store, receipts, config, metrics
         self._waiting = weakref.WeakValueDictionary[bytes, asyncio.Future[Any]]()
 
-    def meet(
+    def join(
         self,
         call: CallContext,
         session: Record,
@@ -58,37 +57,38 @@ class Rounds:
         shard: Shard,
         purpose: str,
         conclude: Callable[[Transaction, Shard], tuple[T, bytes, bytes]],
-        recall: Callable[[Transaction, bytes], T],
+        restore: Callable[[Transaction, bytes], T],
     ) -> Callable[[], Awaitable[T]]:
         """Queue this rank's arrival, and return a way to wait for the round's result.
 
         `conclude` makes the result from the merged shards, with its receipt's answer and details,
-        and `recall` reads those back.
+        and `restore` reads those back.
         """
         self._check(sync, shard.count)
-        self._receipts.require_room()
+        self._receipts.require_capacity()
         key = ROUND + f"{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
         finished = self._waiting.setdefault(key, asyncio.get_running_loop().create_future())
         terms = f"size {sync.size}, {purpose}"
         deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
         arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
         write = self._receipts.identify(call, (session.model, session.layer), "", bytes)
-        rank = _Rank(key, write, session, sync, arrival, shard, conclude, recall, finished)
+        rank = _Rank(key, write, session, sync, arrival, shard, conclude, restore, finished)
         arrived = self._receipts.submit(write, rank.arrive, (session.model,))
         return functools.partial(self._wait, call, rank, arrived)
 
-    def add_up(
+    def all_reduce(
         self, call: CallContext, session: Record, sync: pb.Sync, shard: GradientSums
     ) -> Callable[[], Awaitable[GradientSums]]:
+        """Queue this rank's gradient sums, and return a way to wait for the sum over all ranks."""
         channels = session.settings.channels
-        return self.meet(
+        return self.join(
             call,
             session,
             sync,
             shard,
             "gradients",
             conclude=lambda _, total: (total, b"", _encode(total)),
-            recall=lambda _, answer: _decode(answer, shard, channels),
+            restore=lambda _, answer: _decode(answer, shard, channels),
         )
 
     async def _wait(
@@ -97,30 +97,29 @@ class Rounds:
         result = await call.committed(arrived)
         if result is not None:
             return result
-        began, crowded = time.monotonic(), len(self._waiting) > self._config.max_sync_groups
-        with call.parked():
-            result = None if crowded else await self._watch(rank)
+        began, is_over_limit = time.monotonic(), len(self._waiting) > self._config.max_sync_groups
+        with call.waiting_for_ranks():
+            result = None if is_over_limit else await self._await_result(rank)
             if result is None:
                 result = await self._store.write(rank.leave, (rank.session.model,), rank.key)
             self._metrics.sync_wait.observe((), time.monotonic() - began)
-            if result is None and crowded:
-                raise limits.exceeded(
-                    self._config, "max_sync_groups", "the number of waiting rounds"
-                )
+            if result is None and is_over_limit:
+                what = "the number of waiting rounds"
+                raise limits.exceeded(self._config, "max_sync_groups", what)
             if result is None:
                 self._metrics.sync_timeouts[()] += 1
                 message = f"{rank} timed out waiting for {rank.missing}, and updated nothing"
                 raise DeadlineExceeded(message, "SYNC_TIMEOUT")
             return result
 
-    async def _watch(self, rank: "_Rank[Any, T]") -> T | None:
-        """A round that ends on another replica shows only in the store."""
+    async def _await_result(self, rank: "_Rank[Any, T]") -> T | None:
+        """Wait for the round until the rank's deadline. Poll, if another replica may finish it."""
         polling, pause = self._store.database.shared, _FIRST_POLL
         while (left := rank.arrival.deadline - time.time()) > 0:
             await asyncio.wait([rank.finished], timeout=min(pause, left) if polling else left)
             if rank.finished.done():
                 return rank.finished.result()
-            if polling and (result := await self._store.read(rank.look)) is not None:
+            if polling and (result := await self._store.read(rank.read_result)) is not None:
                 return result
             pause = min(1.25 * pause, _SLOWEST_POLL)
         return None
@@ -149,7 +148,7 @@ class _Rank(Generic[Shard, T]):
     arrival: Arrival
     shard: Shard
     conclude: Callable[[Transaction, Shard], tuple[T, bytes, bytes]]
-    recall: Callable[[Transaction, bytes], T]
+    restore: Callable[[Transaction, bytes], T]
     finished: asyncio.Future[T]
     missing: str = ""
     stored_bytes: int = 0
@@ -157,29 +156,27 @@ class _Rank(Generic[Shard, T]):
     def __str__(self) -> str:
         return f"rank {self.sync.rank} of sync group {self.sync.group!r}, round {self.sync.round},"
 
-    def look(self, transaction: Transaction) -> T | None:
+    def read_result(self, transaction: Transaction) -> T | None:
         receipt = transaction.receipts.get(self.key)
         if receipt is None:
             return None
-        stored = receipt.digest[self.arrival.rank * receipts.DIGEST_BYTES :][
-            : receipts.DIGEST_BYTES
-        ]
+        start = self.arrival.rank * receipts.DIGEST_BYTES
+        stored = receipt.digest[start : start + receipts.DIGEST_BYTES]
         if not self.arrival.digest.startswith(stored) or (receipt.digest and not stored):
             raise Conflict(f"{self} differs from what that round finished with", "SYNC_MISMATCH")
-        return self.recall(transaction, receipts.whole_answer(receipt))
+        return self.restore(transaction, receipts.whole_answer(receipt))
 
     def arrive(self, transaction: Transaction) -> T | None:
-        has_come = self.write.recall(transaction) is not None
-        if (result := self.look(transaction)) is None:
-            result = self._join(transaction, has_come)
-        if not has_come:
-            self.write.record(transaction, b"")
-            self.write.stored_bytes += self.stored_bytes
+        is_retry = self.write.find_receipt(transaction) is not None
+        if (result := self.read_result(transaction)) is None:
+            result = self._join(transaction, is_retry)
+        if not is_retry:
+            self.write.record(transaction, b"", other_bytes=self.stored_bytes)
         return result
 
-    def _join(self, transaction: Transaction, has_come: bool) -> T | None:
+    def _join(self, transaction: Transaction, is_retry: bool) -> T | None:
         mine, arrivals = self.arrival, transaction.arrivals(self.key)
-        if has_come and all(other.rank != mine.rank for other in arrivals):
+        if is_retry and all(other.rank != mine.rank for other in arrivals):
             raise receipts.retry_expired()  # The round may have finished, and been forgotten.
         present = {other.rank: other for other in arrivals if other.deadline > transaction.now}
         for other in present.values():
@@ -194,7 +191,7 @@ class _Rank(Generic[Shard, T]):
         return self._finish(transaction, [present[rank] for rank in sorted(present)])
 
     def leave(self, transaction: Transaction) -> T | None:
-        if (result := self.look(transaction)) is not None:
+        if (result := self.read_result(transaction)) is not None:
             return result
         others = {other.rank: other.deadline for other in transaction.arrivals(self.key)}
         others.pop(self.arrival.rank, None)

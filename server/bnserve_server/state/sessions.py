@@ -1,4 +1,4 @@
-"""Finding sessions: in a cache of what is committed, or else in the store."""
+"""Session lookups."""
 
 import asyncio
 import math
@@ -9,8 +9,7 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
 from bnserve_server.config import Config
-from bnserve_server.store.cache import Cache
-from bnserve_server.store.cache import Name as Name
+from bnserve_server.store.cache import Cache, Name
 from bnserve_server.store.committer import Committer
 from bnserve_server.store.transaction import Transaction
 
@@ -21,10 +20,10 @@ _AWAY_SECONDS = 0.25
 
 
 class Sessions:
+    """Finds sessions in the cache of what is committed, or else in the store."""
+
     def __init__(self, store: Committer, cache: Cache, config: Config) -> None:
-        self._store = store
-        self._cache = cache
-        self._config = config
+        self._store, self._cache, self._config = store, cache, config
         self._freshness = (
             min(_FRESH_SECONDS, config.max_staleness) if store.database.shared else math.inf
         )
@@ -51,6 +50,7 @@ class Sessions:
         return await read
 
     async def get(self, ref: pb.SessionRef) -> Record:
+        """Return the session that `ref` names, or raise `NotFound`."""
         return _identified(await self.find(ref), ref.model, ref.layer or "default", ref.id)
 
     def _cached(self, ref: pb.SessionRef, max_age: float) -> Record | None:
@@ -66,7 +66,7 @@ class Sessions:
 
 
 def current(transaction: Transaction, model: str, layer: str, id: str) -> Record:
-    """A session as a transaction sees it."""
+    """Return a session as the transaction sees it, or raise `NotFound`."""
     return _identified(transaction.session(model, layer), model, layer, id)
 
 

@@ -1,4 +1,4 @@
-"""Applying a batch's moments to a session: once, durably, alone or with other ranks."""
+"""The updates of running statistics."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import numpy as np
 
 from bnserve_kernels import running
 from bnserve_kernels.conventions import Settings
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument, invalid
 from bnserve_kernels.results import Moments
 from bnserve_kernels.running import VECTORS, State
 from bnserve_protos import v1 as pb
@@ -28,27 +28,28 @@ Request = pb.ForwardRequest | pb.ObserveRequest | pb.MergeRequest
 
 @dataclass(slots=True)
 class Outcome:
+    """What a committed update gives back to its call."""
+
     update: pb.Update
     batch: Moments
-    """Over every rank."""
+    """The moments over every rank."""
     state: State
-    """As the update left it. A replay has only those vectors of then that were `needed`."""
+    """The state that the update left. A replay restores only the vectors that were `needed`."""
     session: Record
-    """As it is now, which for a replay may be later."""
+    """The session as it is now, which for a replay may be a later version."""
 
 
 Pending = Callable[[], Awaitable[Outcome]]
+"""Waits for a queued update to be committed."""
 
 
 class Updates:
-    """`alone` and `together` queue their write at once, and return a way to wait for it."""
+    """Applies each batch's moments to its session, durably and exactly once."""
 
     def __init__(self, receipts: Receipts, rounds: Rounds, metrics: Metrics) -> None:
-        self._receipts = receipts
-        self._rounds = rounds
-        self._metrics = metrics
+        self._receipts, self._rounds, self._metrics = receipts, rounds, metrics
 
-    def alone(
+    def submit(
         self,
         call: CallContext,
         request: pb.ForwardRequest | pb.ObserveRequest,
@@ -58,11 +59,11 @@ class Updates:
         batches: int = 1,
         needed: Collection[str] = (),
     ) -> Pending:
-        """Apply one caller's batch. `needed` names the vectors that a replay normalizes with."""
+        """Queue one caller's batch. `needed` names the vectors that a replay normalizes with."""
         series = None
         if request.HasField("sequence"):
             if not request.request_id:
-                raise invalid("request_id", "the name of the series, with sequence", None)
+                raise InvalidArgument("request_id: give one with sequence, to name the series")
             series = Series.of(session, request.request_id, request.sequence)
         merges_first = isinstance(request, pb.ForwardRequest) and not request.training
         write = self._receipts.identify(
@@ -75,32 +76,22 @@ class Updates:
 
         def run(transaction: Transaction) -> Outcome:
             current = sessions.current(transaction, session.model, session.layer, session.id)
-            if receipt := write.recall(transaction):
+            if receipt := write.find_receipt(transaction):
                 self.count_replay(transaction)
                 may_be_partial = (series or not needed) and receipt.details is None
                 stored = receipt.answer if may_be_partial else receipts.whole_answer(receipt)
-                return _recalled(stored, current, batch)
+                return _restored(stored, current, batch)
             update, current = self.apply(transaction, current, batch, batches)
             write.record(transaction, _answer(update), _vectors(current.state, needed))
             return Outcome(update, batch, current.state, current)
 
         committed = self._receipts.submit(write, run, (session.model,))
+        return lambda: _accepted(call.committed(committed))
 
-        async def wait() -> Outcome:
-            return _accepted(await call.committed(committed))
-
-        return wait
-
-    def together(
-        self,
-        call: CallContext,
-        request: Request,
-        session: Record,
-        shard: Moments,
-        *,
-        updates: bool,
+    def submit_synced(
+        self, call: CallContext, request: Request, session: Record, shard: Moments, *, updates: bool
     ) -> Pending:
-        """Merge one rank's shard with the others', and if the round `updates`, apply them once."""
+        """Queue one rank's shard. If the round `updates`, the merged batch is applied once."""
         sync, series = request.sync, None
         if updates and not isinstance(request, pb.MergeRequest) and request.HasField("sequence"):
             # The ranks agree on this name, and need not on their request ids.
@@ -111,7 +102,7 @@ class Updates:
             current = sessions.current(transaction, session.model, session.layer, session.id)
             update = pb.Update(version=current.state.version)
             digest = receipts.digest_of(batch, "") if series else b""
-            if updates and not (series and series.has_passed(transaction, digest)):
+            if updates and not (series and series.is_applied(transaction, digest)):
                 update, current = self.apply(transaction, current, batch)
                 if series:
                     series.advance(transaction, digest)
@@ -120,17 +111,13 @@ class Updates:
             details = merged.SerializeToString() + _vectors(current.state, VECTORS)
             return Outcome(update, batch, current.state, current), _answer(update), details
 
-        def recall(transaction: Transaction, stored: bytes) -> Outcome:
+        def restore(transaction: Transaction, stored: bytes) -> Outcome:
             current = sessions.current(transaction, session.model, session.layer, session.id)
-            return _recalled(stored, current, shard)
+            return _restored(stored, current, shard)
 
         purpose = "updating" if updates else "not updating"
-        met = self._rounds.meet(call, session, sync, shard, purpose, conclude, recall)
-
-        async def wait() -> Outcome:
-            return _accepted(await met())
-
-        return wait
+        joined = self._rounds.join(call, session, sync, shard, purpose, conclude, restore)
+        return lambda: _accepted(joined())
 
     def apply(
         self,
@@ -191,7 +178,7 @@ def _vectors(state: State, names: Collection[str]) -> bytes:
     return answer.SerializeToString()
 
 
-def _recalled(stored: bytes, session: Record, batch: Moments) -> Outcome:
+def _restored(stored: bytes, session: Record, batch: Moments) -> Outcome:
     """Rebuild an outcome from its receipt. What that does not hold is as `session` is now."""
     answer, channels = pb.ObserveResponse.FromString(stored), session.settings.channels
     if not answer.HasField("update"):
@@ -203,8 +190,9 @@ def _recalled(stored: bytes, session: Record, batch: Moments) -> Outcome:
     return Outcome(answer.update, batch, dataclasses.replace(session.state, **fields), session)
 
 
-def _accepted(outcome: Outcome) -> Outcome:
-    """Raised only now, so that every rank of a round gets the error and not just the last."""
+async def _accepted(committed: Awaitable[Outcome]) -> Outcome:
+    """Await an outcome, and raise for a batch of one value. Here every rank gets that error."""
+    outcome = await committed
     if outcome.update.skipped == pb.SKIP_ONE_VALUE:
         expected = "more than one value in each channel, for an unbiased running variance"
         raise invalid("x", expected, "one (averaging='pooled' takes single samples)")

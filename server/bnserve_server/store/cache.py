@@ -1,4 +1,4 @@
-"""The committed sessions that a server keeps in memory, within its budget."""
+"""The session cache."""
 
 import functools
 from typing import NamedTuple
@@ -20,9 +20,10 @@ class Entry(NamedTuple):
 
 
 class Cache:
+    """Keeps committed sessions in memory, within the budget."""
+
     def __init__(self, budget: Budget, metrics: Metrics) -> None:
-        self._budget = budget
-        self._metrics = metrics
+        self._budget, self._metrics = budget, metrics
         self._entries: dict[Name, Entry] = {}
 
     def use(self, name: Name) -> Entry | None:

@@ -32,14 +32,14 @@ class _Job(NamedTuple):
 
 
 @dataclass
-class _Lane:
-    """A queue of reads or of writes. A full disk or a locked model thus fails no read."""
+class _Queue:
+    """The waiting reads, or the waiting writes. Apart, a full disk or a lock fails no read."""
 
     database: Database
     thread: ThreadPoolExecutor
     is_writing: bool
     jobs: dict[asyncio.Future[Any], _Job] = field(default_factory=dict)
-    """Those not yet answered, oldest first. Some may be in a transaction."""
+    """The unanswered jobs, oldest first. Some may be in a transaction."""
     worker: asyncio.Task[None] | None = None
     timer: asyncio.TimerHandle | None = None
     outage: str = ""
@@ -50,9 +50,10 @@ class _Lane:
 
 
 class Committer:
-    """Runs jobs on a database's own thread. Nothing is published or answered before COMMIT.
+    """Runs jobs in groups on a database's own thread, and answers none before COMMIT.
 
-    A job that has no answer `stall_seconds` after it was queued fails as `Unavailable`.
+    A job that has no answer `stall_seconds` after it was queued fails as `Unavailable`. `reader` is
+    a second connection to a shared database.
     """
 
     def __init__(
@@ -63,21 +64,18 @@ class Committer:
         metrics: Metrics,
         reader: Database | None = None,
     ) -> None:
-        """`reader` is a second connection to a shared database."""
         self.database = database
-        self._cache = cache
-        self._config = config
-        self._metrics = metrics
+        self._cache, self._config, self._metrics = cache, config, metrics
         self._overtaken: set[Key] = set()
         """Sessions that writes have published since the present read began."""
         self._is_closing = False
         thread = ThreadPoolExecutor(1, "bnserve-store")
-        self._writes = _Lane(database, thread, is_writing=True)
+        self._writes = _Queue(database, thread, is_writing=True)
         thread = ThreadPoolExecutor(1, "bnserve-store-reads") if reader else thread
-        self._reads = _Lane(reader or database, thread, is_writing=False)
-        for lane in (self._reads, self._writes):
+        self._reads = _Queue(reader or database, thread, is_writing=False)
+        for queue in (self._reads, self._writes):
             # A job then has the other half of its time to find a new primary.
-            lane.database.limit_statements(config.stall_seconds / 2)
+            queue.database.limit_statements(config.stall_seconds / 2)
         metrics.store_up[()] = 1
 
     @property
@@ -110,73 +108,78 @@ class Committer:
 
     async def close(self) -> None:
         self._is_closing = True
-        lanes = self._reads, self._writes
-        await asyncio.gather(*(lane.worker for lane in lanes if lane.worker))
-        for lane in lanes:
-            if lane.timer:
-                lane.timer.cancel()
-            lane.thread.shutdown()
+        queues = self._reads, self._writes
+        await asyncio.gather(*(queue.worker for queue in queues if queue.worker))
+        for queue in queues:
+            if queue.timer:
+                queue.timer.cancel()
+            queue.thread.shutdown()
 
     def _submit(
         self,
-        lane: _Lane,
+        queue: _Queue,
         run: Callable[[Transaction], T],
         locks: Collection[str],
         receipt_key: bytes | None,
     ) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
-        lane.jobs[future] = _Job(run, locks, receipt_key, time.monotonic(), future)
-        lane.worker = lane.worker or asyncio.create_task(self._work(lane))
-        lane.timer = lane.timer or loop.call_later(self._config.stall_seconds, self._expire, lane)
+        queue.jobs[future] = _Job(run, locks, receipt_key, time.monotonic(), future)
+        queue.worker = queue.worker or asyncio.create_task(self._work(queue))
+        queue.timer = queue.timer or loop.call_later(
+            self._config.stall_seconds, self._expire, queue
+        )
         return future
 
-    def _expire(self, lane: _Lane) -> None:
-        """Fail the jobs whose time is up, and set the lane's one timer for the next."""
-        lane.timer, due = None, time.monotonic() - self._config.stall_seconds
-        if late := list(itertools.takewhile(lambda job: job.queued_at <= due, lane.jobs.values())):
-            self._note_outage(lane, lane.outage or "it does not answer")
-            lane.has_expired = True
-            self._fail(lane, late, self.unreachable())
-        if oldest := next(iter(lane.jobs.values()), None):
+    def _expire(self, queue: _Queue) -> None:
+        """Fail the jobs whose time is up, and set the queue's one timer for the next."""
+        queue.timer, due = None, time.monotonic() - self._config.stall_seconds
+        if late := list(itertools.takewhile(lambda job: job.queued_at <= due, queue.jobs.values())):
+            self._note_outage(queue, queue.outage or "it does not answer")
+            queue.has_expired = True
+            self._fail(queue, late, self.unreachable())
+        if oldest := next(iter(queue.jobs.values()), None):
             left = oldest.queued_at - due
-            lane.timer = asyncio.get_running_loop().call_later(left, self._expire, lane)
+            queue.timer = asyncio.get_running_loop().call_later(left, self._expire, queue)
 
-    async def _work(self, lane: _Lane) -> None:
+    async def _work(self, queue: _Queue) -> None:
         """Run transactions until no job is left. Retrying here keeps writes in their order."""
         pause, most = _FIRST_PAUSE, None
-        while group := list(itertools.islice(lane.jobs.values(), most)):
+        while group := list(itertools.islice(queue.jobs.values(), most)):
             most = None
             try:
-                await self._run(lane, group)
+                await self._run(queue, group)
                 pause = _FIRST_PAUSE
             except Interrupted as error:
-                self._note_outage(lane, str(error))
+                self._note_outage(queue, str(error))
                 if self._is_closing:
-                    self._fail(lane, list(lane.jobs.values()), self.unreachable())
+                    self._fail(queue, list(queue.jobs.values()), self.unreachable())
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             except Unavailable as error:
-                self._note_outage(lane, "")
-                self._fail(lane, group, error)
+                self._note_outage(queue, "")
+                self._fail(queue, group, error)
             except Exception as error:
                 # One job may have left the transaction half changed. Halving the group finds it.
                 if len(group) == 1:
-                    self._fail(lane, group, error)
+                    self._fail(queue, group, error)
                 else:
                     most = len(group) // 2
-        lane.worker = None
+        queue.worker = None
 
-    async def _run(self, lane: _Lane, group: list[_Job]) -> None:
+    async def _run(self, queue: _Queue, group: list[_Job]) -> None:
+        """Run a group in one transaction, update the cache, and answer its jobs."""
         loop, began = asyncio.get_running_loop(), time.monotonic()
-        if not lane.is_writing:
+        if not queue.is_writing:
             self._overtaken.clear()
-        transaction, outcomes = await loop.run_in_executor(lane.thread, self._transact, lane, group)
-        self._note_outage(lane, "")
-        lane.last_failure = ""
+        transaction, outcomes = await loop.run_in_executor(
+            queue.thread, self._transact, queue, group
+        )
+        self._note_outage(queue, "")
+        queue.last_failure = ""
         self._metrics.lost_commits[()] = self.database.lost_commits
         seen = transaction.sessions
-        if not lane.is_writing:
+        if not queue.is_writing:
             seen = {key: session for key, session in seen.items() if key not in self._overtaken}
         elif self._reads.worker:
             self._overtaken.update(seen)
@@ -187,20 +190,20 @@ class Committer:
             except Exception as error:  # The writes are stored, and must be answered as such.
                 log(logging.ERROR, "a step after a commit failed", error)
         for job, outcome in zip(group, outcomes, strict=True):
-            _answer(lane, job, outcome)
+            _answer(queue, job, outcome)
 
-    def _transact(self, lane: _Lane, group: list[_Job]) -> tuple[Transaction, list[Any]]:
-        """Run a group of jobs, on the lane's thread."""
-        database = lane.database
+    def _transact(self, queue: _Queue, group: list[_Job]) -> tuple[Transaction, list[Any]]:
+        """Run a group of jobs, on the queue's thread."""
+        database = queue.database
         # A write starts after the last was published, so a sole server's cache is exact for it.
-        cached = self._cache.session if lane.is_writing and not database.shared else uncached
+        cached = self._cache.session if queue.is_writing and not database.shared else uncached
         try:
-            if lane.is_writing:
+            if queue.is_writing:
                 database.begin({lock for job in group for lock in job.locks})
             transaction = Transaction(database, self._config, cached)
             transaction.receipts.prefetch([job.receipt_key for job in group if job.receipt_key])
             outcomes = [_attempt(job, transaction) for job in group]
-            if lane.is_writing:
+            if queue.is_writing:
                 transaction.flush()
                 database.commit()
         except BaseException:
@@ -208,21 +211,21 @@ class Committer:
             raise
         return transaction, outcomes
 
-    def _fail(self, lane: _Lane, jobs: list[_Job], error: Exception) -> None:
+    def _fail(self, queue: _Queue, jobs: list[_Job], error: Exception) -> None:
         self._metrics.store_errors[()] += 1
         if not isinstance(error, Unavailable):
             log(logging.ERROR, "transaction failed", error, cause=error)
             error = Error("the store met an internal error")
-        elif str(error) != lane.last_failure:
-            lane.last_failure = str(error)
+        elif str(error) != queue.last_failure:
+            queue.last_failure = str(error)
             log(logging.ERROR, "transaction failed", cause=error)
         for job in jobs:
-            _answer(lane, job, error.copy())
+            _answer(queue, job, error.copy())
 
-    def _note_outage(self, lane: _Lane, cause: str) -> None:
-        """Record why the lane cannot reach its database or, with no `cause`, that it can."""
-        lane.outage = cause
-        lane.has_expired &= bool(cause)
+    def _note_outage(self, queue: _Queue, cause: str) -> None:
+        """Record why the queue cannot reach its database or, with no `cause`, that it can."""
+        queue.outage = cause
+        queue.has_expired &= bool(cause)
         is_up = not (self._reads.outage or self._writes.outage)
         if is_up != self._metrics.store_up[()]:
             self._metrics.store_up[()] = int(is_up)
@@ -232,8 +235,8 @@ class Committer:
                 log(logging.WARNING, "store down", store=self.database.location, cause=cause)
 
 
-def _answer(lane: _Lane, job: _Job, outcome: Any) -> None:
-    lane.jobs.pop(job.future, None)
+def _answer(queue: _Queue, job: _Job, outcome: Any) -> None:
+    queue.jobs.pop(job.future, None)
     if job.future.done():
         return
     if isinstance(outcome, Exception):

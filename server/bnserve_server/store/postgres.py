@@ -12,7 +12,11 @@ Every transaction starts by updating this replica's row of `bnserve_replicas`, f
 import contextlib
 import logging
 import math
+import os
 import secrets
+import socket
+import threading
+import time
 import zlib
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -22,15 +26,15 @@ import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
-from bnserve_kernels.errors import FailedPrecondition, Unavailable, invalid
+from bnserve_kernels.errors import FailedPrecondition, InvalidArgument, Unavailable
 from bnserve_server.observability.logs import log
 from bnserve_server.store import schema
 from bnserve_server.store.database import Interrupted, Row, failed
-from bnserve_server.store.deadline import SocketDeadline
 
+_CHECK_SECONDS = 0.1
 _LOCK_CLASS = zlib.crc32(b"bnserve") >> 1
 _LOCKS = 4096
-"""Models share so many, because PostgreSQL's table of locks has room for about 6400 by default."""
+"""How many advisory locks the models share. PostgreSQL holds about 6400 by default."""
 _STARTING_SECONDS = 120.0
 """The limit on a statement until the server sets its own. A migration may take long."""
 _CONNECT_SECONDS = 5
@@ -45,7 +49,7 @@ _DEFAULTS: dict[str, Any] = {
     "keepalives_idle": 5,
     "keepalives_interval": 5,
 }
-"""The URL may override these."""
+"""Connection options, which the URL may override."""
 _SETTINGS = """
     -- A replica that hangs must not keep its models locked, nor another wait for ever.
     SET {scope} idle_in_transaction_session_timeout = '15s';
@@ -68,10 +72,12 @@ _ENTER = f"""
 """
 """Takes the row's lock and then the models', in one round trip. A log file's name starts with its
 timeline, which each promotion raises."""
-_PASSING = (errors.DeadlockDetected, errors.LockNotAvailable)
+_TRANSIENT = (errors.DeadlockDetected, errors.LockNotAvailable)
 
 
 class Postgres:
+    """A `Database` on whichever of a URL's hosts is the primary. It reconnects as needed."""
+
     kind = "postgresql"
     shared = True
     blob = "BYTEA"
@@ -111,7 +117,7 @@ class Postgres:
             raise
 
     def begin(self, locks: Collection[str]) -> None:
-        """Advisory locks also cover models that have no rows yet. One order rules out deadlock."""
+        """Start a transaction, taking advisory locks in one order, and check for lost commits."""
         self.execute(self._connected().begin)
         step = int(bool(locks))  # With no lock it is housekeeping, whose loss harms nobody.
         [(commits, timeline, _)] = self.execute(_ENTER, [self._id, step, *_lock_keys(locks)])
@@ -153,7 +159,7 @@ class Postgres:
         return self._connection
 
     def _prepare(self) -> None:
-        """Replicas that start together take turns, under the lock of a name that no model has."""
+        """Create or migrate the tables. Replicas take turns, locking a name that no model has."""
         self.execute(self._connected().begin)
         self.execute("SET LOCAL lock_timeout = 0")
         self.execute(_LOCK, _lock_keys([""]))
@@ -211,7 +217,7 @@ class _Connection:
         except psycopg.Error as error:
             if self.has_timed_out:
                 raise Interrupted(f"{self.host} gave no answer in {seconds:g} s") from error
-            if self._psycopg.closed or _is_passing(error):
+            if self._psycopg.closed or _is_transient(error):
                 raise Interrupted(_first_line(error)) from error
             raise failed(_first_line(error)) from error
         finally:
@@ -222,14 +228,44 @@ class _Connection:
         self._psycopg.close()
 
 
+class SocketDeadline:
+    """Shuts a socket down at its deadline, to wake psycopg, which waits on it without one."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.has_passed = False
+        self._due = math.inf
+        # A copy, since the library may close its descriptor and the number be used again.
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="bnserve-store-deadline", daemon=True).start()
+
+    def set(self, seconds: float) -> None:
+        self._due = time.monotonic() + seconds
+
+    def clear(self) -> None:
+        self._due = math.inf
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        with self._socket, contextlib.suppress(OSError):
+            while not self._closed.wait(_CHECK_SECONDS):
+                if time.monotonic() > self._due:
+                    self.has_passed = True
+                    self._socket.shutdown(socket.SHUT_RDWR)
+                    return
+
+
 def _parse(url: str) -> dict[str, Any]:
-    """No message may quote the URL, as libpq's do, or what a stray @ has split off a password."""
+    """Return a URL's options. Unlike libpq's, the error quotes nothing that may be a password."""
     with contextlib.suppress(psycopg.Error):
         options = conninfo_to_dict(url)
         if not any("@" in str(options.get(key)) for key in ("host", "port", "dbname")):
             return options
-    expected = "a postgresql:// URL, with any @ or / in its password percent-encoded"
-    raise invalid("store", expected, "one that does not parse")
+    raise InvalidArgument(
+        "store: the URL does not parse; percent-encode any @ or / in its password"
+    )
 
 
 def _by_host(options: dict[str, Any]) -> list[dict[str, Any]]:
@@ -254,6 +290,6 @@ def _first_line(error: psycopg.Error) -> str:
     return str(error).partition("\n")[0]
 
 
-def _is_passing(error: psycopg.Error) -> bool:
-    """After FATAL the connection is over, though libpq may not have seen it close yet."""
-    return isinstance(error, _PASSING) or error.diag.severity_nonlocalized in ("FATAL", "PANIC")
+def _is_transient(error: psycopg.Error) -> bool:
+    """Say whether a retry may work. After FATAL, libpq may not have seen the close yet."""
+    return isinstance(error, _TRANSIENT) or error.diag.severity_nonlocalized in ("FATAL", "PANIC")

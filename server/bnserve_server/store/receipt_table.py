@@ -16,13 +16,13 @@ from bnserve_server.store.database import Database, Row
 T = TypeVar("T")
 
 ROUND, NUMBER, SERIES = b"\0", b"\xf8", b"\xf9"
-"""No name starts with these: it has no NUL, and UTF-8 has no such bytes."""
+"""Key prefixes. No name starts with one: a name has no NUL, and UTF-8 has no such bytes."""
 WRITER_SECONDS = 7 * 86400.0
 """How long a receipt waits for its writer to settle it."""
 FOREVER = 1e300
 
-_ROWS_A_STATEMENT = 160
-"""Of six columns: SQLite before 3.32 takes 999 parameters."""
+_ROWS_PER_STATEMENT = 160
+"""Rows have six columns, and SQLite before 3.32 takes 999 parameters."""
 _ROW_BYTES = 64
 """What a row takes beyond its key and answer, with its entries in the indexes."""
 _SIZE = f"(length(key) + length(answer) + {_ROW_BYTES})"
@@ -31,14 +31,14 @@ _END = b"\xff" * 9
 
 class Receipt(NamedTuple):
     digest: bytes
-    """Of what was asked. A numbered write has its writer's `settled` here instead."""
+    """A hash of the request. A numbered write has its writer's `settled` here instead."""
     answer: bytes
     details: bytes | None = b""
     """The bulky rest of the answer. None once it has been dropped to make room."""
 
 
 class Mark(NamedTuple):
-    """How far one writer has come."""
+    """A writer's highest stored number, and the number below which it has every answer."""
 
     highest: int
     settled: int
@@ -68,7 +68,7 @@ class ReceiptTable:
         self._known |= dict.fromkeys(keys)
         columns = "SELECT key, digest, answer, details FROM bnserve_receipts"
         for batch in _batches(keys):
-            found = self._execute(f"{columns} WHERE key IN {_marks(batch)}", batch)
+            found = self._execute(f"{columns} WHERE key IN {_placeholders(batch)}", batch)
             self._known |= {key: Receipt(*rest) for key, *rest in found}
 
     def get(self, key: bytes) -> Receipt | None:
@@ -144,8 +144,9 @@ class ReceiptTable:
         for writer, first in self._settling.items():
             self._delete(number_key(writer, first), number_key(writer, self._marks[writer].settled))
         for batch in _batches(list(self._new.values())):
+            rows = ", ".join([_placeholders(batch[0])] * len(batch))
             self._execute(
-                f"INSERT INTO bnserve_receipts VALUES {', '.join([_marks(batch[0])] * len(batch))} "
+                f"INSERT INTO bnserve_receipts VALUES {rows} "
                 "ON CONFLICT (key) DO UPDATE "
                 "SET digest = excluded.digest, answer = excluded.answer",
                 [column for row in batch for column in row],
@@ -157,20 +158,20 @@ class ReceiptTable:
         self._execute("DELETE FROM bnserve_receipts WHERE key >= ? AND key < ?", [start, stop])
 
     def _cutoff(
-        self, time: str, size: str, where: str, parameters: list[bytes], room: int
+        self, time: str, size: str, where: str, parameters: list[bytes], limit: int
     ) -> float | None:
-        """Return the latest `time` of the rows that do not fit in `room`, newest first."""
+        """Return the latest `time` of the rows that do not fit in `limit`, newest first."""
         running = f"SUM({size}) OVER (ORDER BY {time} DESC) AS newer"
         rows = f"SELECT {time}, {running} FROM bnserve_receipts WHERE {where}"
         sql = f"SELECT MAX({time}) FROM ({rows}) AS sized WHERE newer > ?"
-        cutoff: float | None = self._execute(sql, [*parameters, room])[0][0]
+        cutoff: float | None = self._execute(sql, [*parameters, limit])[0][0]
         return cutoff
 
 
 def _batches(items: Sequence[T]) -> Iterable[Sequence[T]]:
-    starts = range(0, len(items), _ROWS_A_STATEMENT)
-    return (items[start : start + _ROWS_A_STATEMENT] for start in starts)
+    starts = range(0, len(items), _ROWS_PER_STATEMENT)
+    return (items[start : start + _ROWS_PER_STATEMENT] for start in starts)
 
 
-def _marks(parameters: Sequence[object]) -> str:
+def _placeholders(parameters: Sequence[object]) -> str:
     return f"({', '.join('?' * len(parameters))})"

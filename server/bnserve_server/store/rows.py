@@ -30,11 +30,11 @@ def damaged(model: str, layer: str) -> Damaged:
 
 
 def encode(record: Record) -> tuple[bytes, int, bytes]:
-    """(summary, checksum, vectors)."""
+    """Return a session's columns: (summary, checksum, vectors)."""
     message = pb.Session()
     values.put_summary(INLINE, message, record)
     summary = message.SerializeToString()
-    vectors = join(*(getattr(record.state, name) for name in VECTORS))
+    vectors = b"".join(getattr(record.state, name).tobytes() for name in VECTORS)
     return summary, zlib.crc32(vectors, zlib.crc32(summary)), vectors
 
 
@@ -55,17 +55,13 @@ def decode_summary(model: str, layer: str, summary: bytes) -> pb.Session:
     raise damaged(model, layer)
 
 
-def join(*vectors: Vector) -> bytes:
-    return b"".join(vector.tobytes() for vector in vectors)
-
-
 def split(data: bytes, channels: Shape) -> list[Vector]:
     vectors = np.frombuffer(bytearray(data), np.float64).reshape(-1, *channels)
     return [vectors[index, ...] for index in range(len(vectors))]
 
 
 def size_of(record: Record | None) -> int:
-    """The bytes that a session counts for: four vectors, a count for each channel, and the rest."""
+    """Return the bytes that a session counts for: four vectors, its counts, and a fixed rest."""
     return 0 if record is None else size_of_row(32 * math.prod(record.settings.channels))
 
 

@@ -98,7 +98,7 @@ MIGRATIONS: list[list[str | Callable[[Database], None]]] = [
 
 
 def version_of(database: Database, tables: list[str]) -> int:
-    """The format version of a database that has `tables`. Raises if it is newer than this code."""
+    """Return the format version of a database with `tables`. Raise if it is too new."""
     if "bnserve_store" not in tables:
         return 0
     [(version,)] = database.execute("SELECT version FROM bnserve_store")

@@ -1,4 +1,4 @@
-"""SQLite as the store: one file, owned by one connection."""
+"""SQLite as the store."""
 
 import contextlib
 import re
@@ -22,6 +22,8 @@ _LEFTOVERS = re.compile(r"""^["']|\s#\s|[\r\n]""")
 
 
 class SQLite:
+    """A `Database` in one file, which one connection locks for as long as it is open."""
+
     kind = "sqlite"
     shared = False
     blob = "BLOB"
@@ -52,7 +54,7 @@ class SQLite:
             raise self._refusal(error.__cause__ or error) from None
 
     def limit_statements(self, seconds: float) -> None:
-        """Nothing can interrupt a wait for the disk."""
+        """Do nothing, as a wait for the disk cannot be interrupted."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         try:

@@ -1,8 +1,4 @@
-"""The SQL of sessions and ranks, written once. A transaction serves a whole group of calls.
-
-Changes are gathered in memory and written in a few statements at the end. A call that raises must
-have changed nothing, so each does all its checking before its one `put`.
-"""
+"""The SQL of sessions and ranks, written once for both databases."""
 
 import bisect
 import itertools
@@ -25,9 +21,9 @@ Key = tuple[str, str, str]
 """(model, snapshot, layer)."""
 
 Cached = Callable[[str, str], Record | None]
-"""The session of a model and layer, if it is known for sure without asking the database."""
+"""Returns the session of a model and layer, if it is certain without asking the database."""
 
-_EXPIRED_A_SWEEP = 2000
+_ROWS_PER_SWEEP = 2000
 
 
 class Arrival(NamedTuple):
@@ -42,17 +38,20 @@ def uncached(model: str, layer: str) -> None:
 
 
 class Transaction:
+    """The store as one group of calls sees it. `flush` writes their changes together.
+
+    A call that raises must have changed nothing, so each does all its checks before its one `put`.
+    """
+
     def __init__(self, database: Database, config: Config, cached: Cached = uncached) -> None:
-        self._cached = cached
-        self._execute = database.execute
-        self._config = config
+        self._execute, self._config, self._cached = database.execute, config, cached
         self.now = time.time()
         self.expires = self.now + config.retention_seconds
-        """When what is stored now for the retention may go."""
+        """When a row that is stored now has been kept for `retention_seconds`."""
         self.sessions: dict[Key, Record | None] = {}
         """Every session read or written, as it now stands."""
         self.on_commit: list[Callable[[], None]] = []
-        """Run on the event loop, once the transaction is durable."""
+        """Callbacks to run on the event loop once the transaction is durable."""
         self._changed: set[Key] = set()
         self._damaged: dict[Key, int] = {}
         """The size of each damaged row that was read, for `put` to count if it replaces one."""
@@ -127,18 +126,17 @@ class Transaction:
     def summaries(
         self, model: tuple[str, str] | None, after: Sequence[str], count: int
     ) -> list[Row]:
-        """(model, layer, summary) of one model or snapshot, or of every live session."""
+        """List (model, layer, summary) for one model or snapshot, or for every live session."""
         columns = "SELECT model, layer, summary FROM bnserve_sessions WHERE"
         if model is None:
-            rest = (
-                "snapshot = '' AND (model, snapshot, layer) > (?, '', ?) ORDER BY model, snapshot,"
-            )
-            return self._execute(f"{columns} {rest} layer LIMIT ?", [*after, count])
+            rest = "snapshot = '' AND (model, snapshot, layer) > (?, '', ?)"
+            order = "ORDER BY model, snapshot, layer LIMIT ?"
+            return self._execute(f"{columns} {rest} {order}", [*after, count])
         rest = "model = ? AND snapshot = ? AND layer > ? ORDER BY layer LIMIT ?"
         return self._execute(f"{columns} {rest}", [*model, after[1], count])
 
     def models(self, model: str, after: Sequence[str], count: int) -> list[Row]:
-        """(model, snapshot, layers), of every model if `model` is empty."""
+        """List (model, snapshot, layers) for `model`, or for every model if it is empty."""
         only, parameters = ("model = ? AND", [model]) if model else ("", [])
         return self._execute(
             f"SELECT model, snapshot, COUNT(*) FROM bnserve_sessions WHERE {only} "
@@ -147,7 +145,7 @@ class Transaction:
         )
 
     def totals(self) -> Row:
-        """(sessions, snapshots, bytes)."""
+        """Return the store's totals: (sessions, snapshots, bytes)."""
         return self._execute("SELECT sessions, snapshots, bytes FROM bnserve_store")[0]
 
     def arrivals(self, round: bytes) -> list[Arrival]:
@@ -166,7 +164,7 @@ class Transaction:
         )
 
     def withdraw(self, round: bytes, rank: int) -> None:
-        """The row stays, so that other ranks' timeouts name only those that never came."""
+        """Withdraw a rank. Its row stays, so that timeouts name only ranks that never came."""
         sql = "UPDATE bnserve_ranks SET deadline = 0 WHERE round = ? AND rank = ?"
         self._execute(sql, [round, rank])
 
@@ -181,12 +179,12 @@ class Transaction:
         for table in ("bnserve_receipts", "bnserve_ranks"):
             oldest = f"SELECT expires FROM {table} WHERE expires < ? ORDER BY expires LIMIT ?"
             span = f"SELECT COUNT(*), MAX(expires) FROM ({oldest}) AS oldest"
-            [(count, last)] = self._execute(span, [self.now, _EXPIRED_A_SWEEP])
+            [(count, last)] = self._execute(span, [self.now, _ROWS_PER_SWEEP])
             if count and table == "bnserve_receipts":
                 self.receipts.forget_numbered(last)
             if count:
                 self._execute(f"DELETE FROM {table} WHERE expires <= ?", [last])
-            more |= count == _EXPIRED_A_SWEEP
+            more |= count == _ROWS_PER_SWEEP
         return more
 
     def flush(self) -> None:
