@@ -45,7 +45,7 @@ class UnaryClient(bnserve.Client):
             if tensor.HasField("attachment"):
                 array, spec = call.inputs[tensor.attachment]
                 tensor.data = spec.raw(array).tobytes()
-        (self._ranks if call.patience else self._in_order).submit(self._call, call)
+        (self._ranks if call.extra_seconds else self._in_order).submit(self._call, call)
 
     def _call(self, call):
         field, reply = call.message.WhichOneof("request"), pb.Reply()

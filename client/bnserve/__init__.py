@@ -5,8 +5,15 @@ from types import ModuleType
 
 from bnserve import aio
 from bnserve.blocking import Client, Local, Model, Session, connect
-from bnserve.results import Loaded, ModelSummary, Result, SessionSummary, Update, UpdateWarning
-from bnserve.sync import Sync
+from bnserve.results import (
+    Loaded,
+    ModelSummary,
+    Result,
+    SessionSummary,
+    Sync,
+    Update,
+    UpdateWarning,
+)
 from bnserve.transport.endpoint import TLS
 from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import (
@@ -58,7 +65,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`bnserve.ops` and `bnserve.torch` load on first use, so that torch stays optional."""
+    """Import `bnserve.ops` and `bnserve.torch` on first use, so that torch is optional."""
     if name in ("ops", "torch"):
         return importlib.import_module(f"bnserve.{name}")
     raise AttributeError(f"module 'bnserve' has no attribute {name!r}")

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from typing import Self, Unpack
 
-from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
+from bnserve.calls import arrays, backups, backward, forward, models, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
 from bnserve.drivers.streams import AsyncStream
 from bnserve.drivers.tasks import awaitable, run
@@ -20,7 +20,7 @@ __all__ = ["Client", "Local", "Model", "Session", "connect"]
 
 
 def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions]) -> "Client":
-    """A client of the server at HOST:PORT or unix:PATH. It connects with its first call."""
+    """Return a client of HOST:PORT or unix:PATH. It connects with its first call."""
     return Client(address, **options)
 
 
@@ -53,7 +53,7 @@ class Session(SessionHandle):
         return AsyncStream(self.connection, plans)
 
     def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
-        """The same calls with the kernels run here, for the length of an `async with` block.
+        """Return a copy of the session that computes here, for an `async with` block.
 
         Pooled batches are buffered, and the copy is flushed and refreshed every `flush_every`
         seconds. A `pinned` copy stays as the session is now, and changes nothing.
@@ -81,7 +81,7 @@ class Local(LocalHandle):
         batches: Iterable[TensorLike] | AsyncIterable[TensorLike],
         **options: Unpack[StreamOptions],
     ) -> AsyncIterator[Result]:
-        """`forward` on each batch in turn."""
+        """Run `forward` on each batch in turn."""
         index = itertools.count()
         async for x in _asynchronous(batches):
             yield await self.forward(x, **batch_options(next(index), options))
@@ -95,7 +95,7 @@ class Local(LocalHandle):
 
 
 class Model(ModelHandle):
-    """All the layers of one model together."""
+    """A handle on all the layers of one model."""
 
     load = awaitable(models.load)
     save = awaitable(models.save)
@@ -109,14 +109,14 @@ class Model(ModelHandle):
 
 
 class Client(ClientHandle):
-    """One connection, safe to share between tasks."""
+    """A connection to a server, safe to share between tasks."""
 
     forward = awaitable(forward.forward)
     gradients = awaitable(backward.gradients)
     backward = awaitable(backward.backward)
-    moments_backward = awaitable(moments.moments_backward)
-    moments = awaitable(moments.moments)
-    empty = awaitable(memory.empty)
+    moments_backward = awaitable(arrays.moments_backward)
+    moments = awaitable(arrays.moments)
+    empty = awaitable(arrays.empty)
     sessions = awaitable(models.all_sessions)
     models = awaitable(models.all_models)
     backup = awaitable(backups.backup)

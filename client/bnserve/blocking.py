@@ -1,11 +1,11 @@
-"""The blocking client."""
+"""The blocking client. Each method runs a plan from `calls/` or `local/`, and waits for it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Self, Unpack
 
-from bnserve.calls import backups, backward, forward, memory, models, moments, sessions
+from bnserve.calls import arrays, backups, backward, forward, models, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
-from bnserve.calls.ordering import after_nets
+from bnserve.calls.requests import after_nets
 from bnserve.drivers.streams import Stream
 from bnserve.drivers.threads import blocking, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
@@ -17,7 +17,7 @@ from bnserve_kernels.conventions import Channels, Convention, Overrides
 
 
 def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions]) -> "Client":
-    """A client of the server at HOST:PORT or unix:PATH. It connects with its first call."""
+    """Return a client of HOST:PORT or unix:PATH. It connects with its first call."""
     return Client(address, **options)
 
 
@@ -45,7 +45,7 @@ class Session(SessionHandle):
         return Stream(self.connection, plans)
 
     def local(self, *, flush_every: float = 1.0, pinned: bool = False) -> "Local":
-        """The same calls with the kernels run here, for the length of a `with` block.
+        """Return a copy of the session that computes here, for a `with` block.
 
         Pooled batches are buffered, and the copy is flushed and refreshed every `flush_every`
         seconds. A `pinned` copy stays as the session is now, and changes nothing.
@@ -71,7 +71,7 @@ class Local(LocalHandle):
     def stream(
         self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]
     ) -> Iterator[Result]:
-        """`forward` on each batch in turn."""
+        """Run `forward` on each batch in turn."""
         for index, x in enumerate(batches):
             yield self.forward(x, **batch_options(index, options))
 
@@ -84,7 +84,7 @@ class Local(LocalHandle):
 
 
 class Model(ModelHandle):
-    """All the layers of one model together."""
+    """A handle on all the layers of one model."""
 
     load = blocking(after_nets(models.load))
     save = blocking(after_nets(models.save))
@@ -98,14 +98,14 @@ class Model(ModelHandle):
 
 
 class Client(ClientHandle):
-    """One connection, safe to share between threads."""
+    """A connection to a server, safe to share between threads."""
 
     forward = blocking(forward.forward)
     gradients = blocking(backward.gradients)
     backward = blocking(backward.backward)
-    moments_backward = blocking(moments.moments_backward)
-    moments = blocking(moments.moments)
-    empty = blocking(memory.empty)
+    moments_backward = blocking(arrays.moments_backward)
+    moments = blocking(arrays.moments)
+    empty = blocking(arrays.empty)
     sessions = blocking(after_nets(models.all_sessions))
     models = blocking(models.all_models)
     backup = blocking(after_nets(backups.backup))

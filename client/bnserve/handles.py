@@ -1,4 +1,4 @@
-"""What the blocking and async clients, sessions and models are, apart from how they wait."""
+"""The state of clients, sessions and models, shared by the blocking and async classes."""
 
 import os
 import weakref
@@ -8,7 +8,6 @@ from bnserve.queue import WriteQueue
 from bnserve.transport.connection import Connection
 from bnserve.transport.endpoint import TLS, Endpoint
 from bnserve_kernels import checks
-from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -33,7 +32,7 @@ class ConnectOptions(TypedDict, total=False):
 
 
 class Written(dict[str, int]):
-    """The last version that a client's writes have made, by session id, and the last epoch."""
+    """The newest version and epoch that a client has seen of each session, by id."""
 
     def __init__(self) -> None:
         self.epochs: dict[str, int] = {}
@@ -44,7 +43,7 @@ class Written(dict[str, int]):
             self.epochs[id] = max(epoch, self.epochs.get(id, 0))
 
     def ref(self, session: "SessionHandle | Record", *, fresh: bool = False) -> pb.SessionRef:
-        """Name a session, so that no replica answers from before this client's last write.
+        """Return a reference that no replica answers from before this client's last write.
 
         With `fresh`, none answers from its cache at all.
         """
@@ -90,16 +89,18 @@ class SessionHandle:
     def __init__(self, client: ClientHandle, summary: pb.Session) -> None:
         self.client, self.connection = client, client.connection
         self.model, self.layer, self.id = summary.model, summary.layer, summary.id
-        self.settings: Settings = values.take_settings(summary.settings)
-        """As this handle last saw them."""
         self.last_inference: Inference | None = None
         self._ref = pb.SessionRef(model=self.model, layer=self.layer, id=self.id)
-        client.written.note(self.id, summary.state.version, summary.epoch)
+        self.remember(summary)
 
     def __repr__(self) -> str:
         return f"<bnserve session {self.model!r}/{self.layer!r}>"
 
-    def refer(self, ref: pb.SessionRef) -> None:
+    def remember(self, summary: pb.Session) -> None:
+        self.settings = values.take_settings(summary.settings)
+        self.client.written.note(self.id, summary.state.version, summary.epoch)
+
+    def put_ref(self, ref: pb.SessionRef) -> None:
         ref.CopyFrom(self._ref)
         ref.min_version = self.client.written[self.id]
 
@@ -119,7 +120,7 @@ def _release(queue: WriteQueue, connection: Connection) -> None:
 
 
 def text(name: str, value: str) -> str:
-    """A name as protobuf can carry it. Empty ones have meanings of their own on the wire."""
+    """Check that a name is non-empty UTF-8. Empty ones have their own meanings on the wire."""
     if not isinstance(value, str) or not value or value.encode(errors="replace").decode() != value:
-        raise invalid(name, "text that is not empty", ascii(value))
+        raise invalid(name, "a non-empty Unicode string", ascii(value))
     return value

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from bnserve.drivers import resume, threads
 from bnserve.exits import at_exit
-from bnserve.transport.call import DONE, Call, Plan
+from bnserve.transport.call import DONE, Call, Plan, T
 from bnserve.transport.connection import Connection
 from bnserve_kernels.errors import (
     DeadlineExceeded,
@@ -30,8 +30,6 @@ from bnserve_kernels.errors import (
     Unauthenticated,
     Unavailable,
 )
-
-T = TypeVar("T")
 
 _logger = logging.getLogger("bnserve")
 
@@ -63,7 +61,7 @@ class Source(Protocol):
 class Ordered(Protocol):
     """A source whose batches come before the client's own later calls on its model."""
 
-    def settling(self) -> Plan[None]:
+    def draining(self) -> Plan[None]:
         """Wait until the batches so far are stored."""
 
 
@@ -82,6 +80,11 @@ def is_retryable(error: BaseException) -> bool:
     """Say whether a write that met `error` may yet succeed."""
     passing = Unavailable, DeadlineExceeded, ResourceExhausted, Unauthenticated
     return isinstance(error, passing) and error.reason != "RETRY_EXPIRED"
+
+
+def is_fatal(error: Error) -> bool:
+    """Say whether a source whose flush met `error` must stop."""
+    return not is_retryable(error) and error.reason != "RETRY_EXPIRED"
 
 
 class WriteQueue:
@@ -127,18 +130,15 @@ class WriteQueue:
         If the wait fails, the plan goes on.
         """
         self._start()
-        call = Call()
-        job = _Job(model, plan, call)
-        call.target = _Wait(job, self._inbox, self._timed_out)
-        call.patience = min(_RETRY_SECONDS, seconds - self._main.timeout)
-        yield call
+        job, extra_seconds = _Job(model, plan), min(_RETRY_SECONDS, seconds - self._main.timeout)
+        yield Call(_Wait(job, self._inbox, self._timed_out), extra_seconds)
         return job.result  # type: ignore[no-any-return]
 
-    def settle(self, model: str | None) -> Plan[None]:
+    def flush_nets(self, model: str | None) -> Plan[None]:
         """Wait until this client's nets have stored their batches for `model`, or for any."""
         for source in list(self._sources):
             if model in (None, source.model) and isinstance(source, Ordered):
-                yield from source.settling()
+                yield from source.draining()
 
     def begin_closing(self) -> None:
         """Stop every source. The thread ends once it has flushed them."""
@@ -280,6 +280,7 @@ class _Wait:
         self._job, self._inbox, self._timed_out = job, inbox, timed_out
 
     def submit(self, call: Call, deadline: float = 0.0) -> None:
+        self._job.waiter = call
         self._inbox.put(self._job)
 
     def abandon(self, call: Call) -> None:

@@ -1,4 +1,4 @@
-"""What a client's calls return, beyond the kernels' own result types."""
+"""The client's value types: `Sync`, and the results that the kernels do not define."""
 
 import inspect
 import itertools
@@ -8,12 +8,24 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bnserve.sync import Sync
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.conventions import Settings
 from bnserve_kernels.results import Count, Normalized
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Sync:
+    """A rank's place in a shared batch. The ranks of one `group` and `round` normalize as one."""
+
+    group: str
+    """Unique to one launch of the workers: a finished round's result is remembered."""
+    round: int
+    rank: int
+    size: int
+    timeout: float | None = None
+    """Seconds to wait for the other ranks. The default is the client's timeout."""
 
 
 class UpdateWarning(UserWarning):
@@ -22,7 +34,7 @@ class UpdateWarning(UserWarning):
 
 @dataclass(slots=True, eq=False)
 class Statistics:
-    """What normalized a batch."""
+    """The statistics and settings that normalized a batch."""
 
     mean: Vector
     variance: Vector
@@ -56,7 +68,7 @@ class Kept:
 
 @dataclass(slots=True, eq=False)
 class Saved:
-    """All that Backward needs of its Forward, out of the caller's reach."""
+    """A private copy of all that Backward needs from its Forward."""
 
     statistics: Statistics
     spec: Spec
@@ -85,6 +97,8 @@ class Update:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SessionSummary:
+    """A session's settings and counts, without its vectors."""
+
     model: str
     layer: str
     settings: Settings
@@ -99,6 +113,8 @@ class SessionSummary:
 
 @dataclass(frozen=True, slots=True)
 class ModelSummary:
+    """A model or a snapshot, and its number of layers."""
+
     model: str
     snapshot: str | None
     """None for the model as it is now."""
@@ -107,6 +123,8 @@ class ModelSummary:
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
+    """The layers that `Model.load` found in a checkpoint."""
+
     layers: list[str]
     skipped: list[str]
     """The keys that belong to no batch normalization layer."""

@@ -102,12 +102,12 @@ def test_a_link_is_renewed_only_among_replicas_and_while_nothing_is_kept(server,
             client.moments(X)
             return link_of(client) is not link
 
-        link.terms.replicated = True
+        link.open_reply.replicated = True
         assert not is_renewed()
-        link.terms.replicated = False
+        link.open_reply.replicated = False
         del result
         assert not is_renewed()
-        link.terms.replicated = True
+        link.open_reply.replicated = True
         assert is_renewed()
 
 

@@ -55,7 +55,7 @@ def test_off_means_grpc_alone(embed):
 def test_a_server_on_a_unix_socket_opens_no_port(embed, tmp_path):
     with bnserve.connect(embed(listen=f"unix:{tmp_path}/s").address, shared_memory=False) as client:
         assert channel_of(client) == "direct"
-        assert [bool(offer.unix) for offer in link_of(client).terms.direct] == [True]
+        assert [bool(offer.unix) for offer in link_of(client).open_reply.direct] == [True]
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_direct_port_that_is_taken_stops_the_start(embed, named):
 def test_a_proxy_on_this_host_is_not_bypassed(server):
     with Proxy(server) as proxy, bnserve.connect(proxy.address) as client:
         assert channel_of(client) == "grpc"
-        assert not link_of(client).terms.direct
+        assert not link_of(client).open_reply.direct
 
 
 @pytest.mark.parametrize("port", ["closed", "silent", "another service"])
@@ -226,7 +226,7 @@ def test_a_cut_or_a_lost_reply_on_the_direct_channel_costs_nothing(named, model,
             proxy.cut_after(cut)
             np.testing.assert_array_equal(bn.forward(x, training=training).y, expected)
         assert (proxy.faults["cut"], bn.state().batches) == (2, 2 * training)
-        assert link_of(client).terms.direct
+        assert link_of(client).open_reply.direct
 
 
 def test_frames_survive_any_splitting():

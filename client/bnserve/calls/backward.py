@@ -2,13 +2,12 @@
 
 from bnserve.calls.requests import put_axes, put_sync, put_tensors
 from bnserve.handles import ClientHandle, SessionHandle
-from bnserve.results import Result, Saved
-from bnserve.sync import Sync
+from bnserve.results import Result, Saved, Sync
 from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks, layout
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.errors import FailedPrecondition, invalid
+from bnserve_kernels.errors import FailedPrecondition, InvalidArgument, invalid
 from bnserve_kernels.results import Gradients, GradientSums
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors, values
@@ -25,7 +24,7 @@ def backward(
     sync: Sync | None = None,
     out: Array | None = None,
 ) -> Plan[Gradients]:
-    """The gradients of the Forward that gave `result`, whatever has happened to the session since.
+    """Compute the gradients of the Forward that gave `result`, even if the session has changed.
 
     `x` is needed only if that Forward did not keep it. A synced Forward has a synced Backward, in
     the same round unless `sync` says otherwise.
@@ -33,14 +32,14 @@ def backward(
     saved, x = saved_input(result, x)
     used, sync = saved.statistics, sync or (saved.sync if saved.training else None)
     if sync and not isinstance(self, SessionHandle):
-        raise invalid("result", "the backward of its own session, as it was synced", "the client's")
+        raise InvalidArgument("result: a synced Backward needs the session's backward()")
     dy, kept = as_array("dy", dy), saved.kept.handle if saved.kept else b""
     while True:
         call = Call()
         request = call.message.backward
         request.training = saved.training
         if sync and isinstance(self, SessionHandle):
-            self.refer(request.session)
+            self.put_ref(request.session)
             put_sync(call, request.sync, sync, self.connection)
         if kept:
             request.kept = kept
@@ -80,7 +79,7 @@ def gradients(
     mask: TensorLike | None = None,
     out: Array | None = None,
 ) -> Plan[Gradients]:
-    """Backward with no earlier Forward: `bnserve_kernels.backward`, run on the server."""
+    """Run `bnserve_kernels.backward` on the server, with no earlier Forward."""
     x, call = as_array("x", x), Call()
     request = call.message.backward
     request.training, request.recenter = bool(training), bool(recenter)
@@ -94,16 +93,14 @@ def gradients(
 
 
 def saved_input(result: Result, x: TensorLike | None) -> tuple[Saved, Array]:
-    """What a Forward saved, and its x: the kept one, or else the caller's."""
+    """Return what a Forward saved, and its x: the kept one, or else the caller's."""
     saved = result.saved if isinstance(result, Result) else None
     if saved is None:
-        raise invalid(
-            "result", "what a client's or session's forward returned", type(result).__name__
-        )
+        raise invalid("result", "the Result of a forward()", type(result).__name__)
     if saved.x is not None:
         return saved, saved.x
     if x is None:
-        raise invalid("x", "the input of the Forward, since that did not keep it (keep=True)", None)
+        raise InvalidArgument("x: pass the input of the Forward, or run that with keep=True")
     x = as_array("x", x)
     checks.same_shape("x", x.shape, saved.spec.shape)
     if x.dtype != saved.spec.dtype:
@@ -113,7 +110,7 @@ def saved_input(result: Result, x: TensorLike | None) -> tuple[Saved, Array]:
 
 def _backward(call: Call, spec: Spec, x: Array, dy: Array, out: Array | None) -> Plan[Gradients]:
     call.put(call.message.backward.dy, dy)
-    call.expect(spec.result, out, x, dy, spare=dy.nbytes > INLINE_BYTES)
+    call.expect(spec.result, out, x, dy, reuse=dy.nbytes > INLINE_BYTES)
     answer = yield call
     response = answer.reply.backward
     names = (

@@ -1,20 +1,26 @@
-"""Forward, with a session or without."""
+"""The plans for Forward. `session_forward` is `Session.forward`, and `forward` the client's."""
 
 import dataclasses
 import math
 from typing import Literal, TypedDict, Unpack
 
-from bnserve.calls.requests import BatchId, mark_write, put_axes, put_sync, put_tensors, resending
+from bnserve.calls.requests import (
+    BatchId,
+    mark_write,
+    put_axes,
+    put_sync,
+    put_tensors,
+    resend_if_evicted,
+)
 from bnserve.handles import ClientHandle, SessionHandle, text
-from bnserve.results import Inference, Kept, Result, Saved, Statistics, warn_of
-from bnserve.sync import Sync
+from bnserve.results import Inference, Kept, Result, Saved, Statistics, Sync, warn_of
 from bnserve.transport.call import Answer, Call, Plan
 from bnserve.transport.connection import Connection
 from bnserve_kernels import checks, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import flag
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors, values
 from bnserve_protos.wire.tensors import INLINE_BYTES
@@ -63,7 +69,7 @@ def session_forward(
     """
     x, call = as_array("x", x), Call()
     request = call.message.forward
-    self.refer(request.session)
+    self.put_ref(request.session)
     updates = step.Mode.of(training, update, sync is not None).updates
     is_plain = not (updates or training) and axes is None
     sample, known = (x.ndim, x.shape[1:]), None
@@ -71,7 +77,7 @@ def session_forward(
         request.training, request.update = bool(training), bool(updates)
     if updates:
         mark_write(call, request, request_id)
-        call.retained = 0 if training else 16 * math.prod(self.settings.channels)
+        call.receipt_bytes = 0 if training else 16 * math.prod(self.settings.channels)
     elif is_plain and (last := self.last_inference) and last.sample == sample:
         request.known_version, known = last.version, last.statistics
     if sync is not None:
@@ -79,7 +85,7 @@ def session_forward(
     inputs = _put_inputs(
         self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
     )
-    answer = yield from resending(call)
+    answer = yield from resend_if_evicted(call)
 
     result = _result(self.connection, answer, inputs, out, known, bool(training), sync)
     if updates:
@@ -91,21 +97,21 @@ def session_forward(
 
 
 def batch_options(index: int, options: StreamOptions) -> StreamOptions:
-    """The keywords of a stream as they apply to batch `index`."""
+    """Return a stream's keywords as they apply to batch `index`."""
     options = options.copy()
     if (request_id := options.get("request_id")) is not None:
         options["request_id"] = BatchId(text("request_id", request_id), index)
     if sync := options.get("sync"):
         options["sync"] = dataclasses.replace(sync, round=sync.round + index)
     if "out" in options:
-        raise invalid("out", "none, as a stream has several batches under way", "one")
+        raise InvalidArgument("out: leave it out, as a stream runs several batches at once")
     return options
 
 
 def streamed_forward(
     self: SessionHandle, index: int, x: TensorLike, **options: Unpack[StreamOptions]
 ) -> Plan[Result]:
-    """Batch `index` of a stream, whose source may reuse its buffer as soon as this is under way."""
+    """Start batch `index` of a stream, whose source may then reuse its buffer."""
     options = batch_options(index, options)
     x, keep = as_array("x", x), options.get("keep")
     if options.get("training") or options.get("update"):
@@ -113,7 +119,7 @@ def streamed_forward(
         self.settings.layout_for(x, options.get("axes"))
     is_kept = keep != "server" and (options.get("training") if keep is None else keep)
     if x.nbytes > INLINE_BYTES and not is_kept:
-        x = self.connection.snapshot(x)
+        x = self.connection.private_copy(x)
     return session_forward(self, x, **options)
 
 
@@ -171,9 +177,9 @@ def _put_inputs(
     copy = None
     if keep:
         request.keep = True
-        copy = connection.snapshot(x) if keep != "server" and flag("keep", keep) else None
+        copy = connection.private_copy(x) if keep != "server" and flag("keep", keep) else None
     call.put(request.x, x if copy is None else copy)  # Last: the server starts on it as it arrives.
-    call.expect(spec.result, out, x, spare=not keep)
+    call.expect(spec.result, out, x, reuse=not keep)
     return spec, scale, mask, copy
 
 

@@ -1,10 +1,12 @@
-"""What the calls that carry tensors share."""
+"""The steps that plans share: filling in requests, resending them, and ordering them."""
 
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, Self, TypeVar
 
-from bnserve.handles import text
-from bnserve.sync import Sync
-from bnserve.transport.call import Answer, Call, Plan
+from bnserve.handles import ClientHandle, ModelHandle, SessionHandle, text
+from bnserve.results import Sync
+from bnserve.transport.call import Answer, Call, P, Plan, T
 from bnserve.transport.connection import Connection
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike, as_array
@@ -14,6 +16,8 @@ from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.errors import INPUT_GONE
+
+Handle = TypeVar("Handle", bound=ClientHandle | ModelHandle | SessionHandle)
 
 
 class BatchId(str):
@@ -55,15 +59,29 @@ def put_sync(call: Call, message: pb.Sync, sync: Sync, connection: Connection) -
         setattr(message, name, checks.count(f"sync.{name}", getattr(sync, name), ()))
     timeout = connection.timeout if sync.timeout is None else sync.timeout
     # On the wire 0 means the server's default.
-    call.patience = message.timeout = max(checks.number("sync.timeout", timeout), 1e-3)
+    call.extra_seconds = message.timeout = max(checks.number("sync.timeout", timeout), 1e-3)
     call.is_write = True
 
 
-def resending(call: Call) -> Plan[Answer]:
-    """A rank whose input was dropped while it waited sends it again, and finds its round done."""
+def resend_if_evicted(call: Call) -> Plan[Answer]:
+    """Send `call`, and again if the server evicted its x while it waited for other ranks."""
     while True:
         try:
             return (yield call)
         except FailedPrecondition as error:
             if error.reason != INPUT_GONE:
                 raise
+
+
+def after_nets(
+    plan: Callable[Concatenate[Handle, P], Plan[T]],
+) -> Callable[Concatenate[Handle, P], Plan[T]]:
+    """Make a plan first flush the client's converted nets, so that it sees their last step."""
+
+    @functools.wraps(plan)
+    def ordered(self: Handle, /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
+        client = self if isinstance(self, ClientHandle) else self.client
+        yield from client.queue.flush_nets(self.model if isinstance(self, SessionHandle) else None)
+        return (yield from plan(self, *args, **kwargs))
+
+    return ordered

@@ -2,21 +2,22 @@
 
 from typing import Unpack
 
-from bnserve.calls.requests import mark_write, put_axes, put_sync, put_tensors, resending
+from bnserve.calls.requests import mark_write, put_axes, put_sync, put_tensors, resend_if_evicted
 from bnserve.handles import ClientHandle, SessionHandle, text
-from bnserve.results import Update, warn_of
-from bnserve.sync import Sync
+from bnserve.results import Sync, Update, warn_of
 from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks, conventions
 from bnserve_kernels.arrays import TensorLike, as_array
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import Channels, Choices, Convention, Overrides, Settings
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument, invalid
 from bnserve_kernels.results import Count, Moments, Reduced, reshaped
 from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
+
+MOMENTS_ALONE = "axes and mask: leave them out, as Moments are reduced already"
 
 
 def open_session(
@@ -51,7 +52,7 @@ def record(self: SessionHandle) -> Plan[Record]:
 
 
 def state(self: SessionHandle) -> Plan[State]:
-    """The running statistics, scale, bias, counts and version."""
+    """Return the running statistics, scale, bias, counts and version."""
     return (yield from record(self)).state
 
 
@@ -73,7 +74,7 @@ def set_state(
     With `if_version`, it is a Conflict if the session is at any other.
     """
     if not isinstance(state, State | None):
-        raise invalid("state", "what state() returns", type(state).__name__)
+        raise invalid("state", "a bnserve.State", type(state).__name__)
     given = {"mean": mean, "variance": variance, "scale": scale, "bias": bias}
     given |= {"count": count, "batches": batches}
     fields = values.fields_of(state) if state else {}
@@ -81,7 +82,7 @@ def set_state(
     if mean is not None or variance is not None:
         fields["primed"] = True
     if not fields:
-        raise invalid("set", "a state or at least one field", "nothing")
+        raise InvalidArgument("set: pass a state, or a field such as mean=")
     call = Call()
     values.put_fields(call, call.message.update_session.state, fields)
     if if_version is not None:
@@ -95,7 +96,7 @@ def configure(
     """Change settings, for every client. Returns the new version."""
     call = Call()
     if not (choices := conventions.chosen(**overrides)):
-        raise invalid("configure", "at least one setting", "nothing")
+        raise InvalidArgument("configure: pass a setting, such as epsilon=")
     _check_decay(choices, self.settings)
     values.put_choices(call.message.update_session.settings, choices)
     return _update(self, call, request_id)
@@ -126,7 +127,7 @@ def delete(self: SessionHandle, *, request_id: str | None = None) -> Plan[None]:
     """Delete the session. Its handles then get NotFound, even if the name is used again."""
     call = Call()
     request = call.message.delete_session
-    self.refer(request.session)
+    self.put_ref(request.session)
     mark_write(call, request, request_id)
     yield call
     self.client.written.note(self.id, checks.MAX_COUNT)  # No replica's cached copy is that new.
@@ -145,11 +146,11 @@ def observe(
     call = observation(self, x, sync, request_id)
     request = call.message.observe
     if isinstance(x, Moments) and (axes is not None or mask is not None):
-        raise invalid("axes and mask", "neither with Moments", "one")
+        raise InvalidArgument(MOMENTS_ALONE)
     if axes is not None:
         put_axes(request.axes, axes)
     put_tensors(call, request, mask=mask)
-    update = (yield from resending(call)).reply.observe.update
+    update = (yield from resend_if_evicted(call)).reply.observe.update
     self.client.written.note(self.id, update.version)
     warn_of(update, self.model, self.layer)
     return Update(update.version, update.updated)
@@ -158,9 +159,10 @@ def observe(
 def observation(
     session: SessionHandle, x: TensorLike | Moments, sync: Sync | None, request_id: str | None
 ) -> Call:
+    """Build the Observe call for a batch or its moments."""
     call = Call()
     request = call.message.observe
-    session.refer(request.session)
+    session.put_ref(request.session)
     mark_write(call, request, request_id)
     if isinstance(x, Moments):
         values.put_moments(call, request.moments, x)
@@ -174,18 +176,15 @@ def observation(
 def _check_decay(choices: Choices, base: Settings) -> None:
     averaging = choices.get("averaging", base.averaging)
     if "decay" in choices and averaging != "exponential":
-        raise invalid(
-            "decay", "averaging='exponential' with it, which alone uses it", repr(averaging)
-        )
+        raise invalid("decay", "averaging='exponential', which uses it", repr(averaging))
 
 
 def _update(session: SessionHandle, call: Call, request_id: str | None) -> Plan[int]:
     request = call.message.update_session
-    session.refer(request.session)
+    session.put_ref(request.session)
     mark_write(call, request, request_id)
     summary = (yield call).reply.update_session.session
-    session.settings = values.take_settings(summary.settings)
-    session.client.written.note(session.id, summary.state.version, summary.epoch)
+    session.remember(summary)
     return summary.state.version
 
 
@@ -193,12 +192,12 @@ def merge(session: SessionHandle, own: Reduced, sync: Sync) -> Plan[Reduced]:
     """Add up one rank's moments or gradient sums with those of the other ranks in its round."""
     call, channels = Call(), session.settings.channels
     request = call.message.merge
-    session.refer(request.session)
+    session.put_ref(request.session)
     put_sync(call, request.sync, sync, session.connection)
     if isinstance(own, Moments):
         values.put_moments(call, request.moments, reshaped(own, channels))
-        answer = yield from resending(call)
+        answer = yield from resend_if_evicted(call)
         return values.take_moments(answer, answer.reply.merge.moments, channels)
     values.put_sums(call, request.sums, reshaped(own, channels))
-    answer = yield from resending(call)
+    answer = yield from resend_if_evicted(call)
     return values.take_sums(answer, answer.reply.merge.sums, channels)

@@ -2,10 +2,8 @@
 
 from typing import Protocol, TypeVar
 
-from bnserve.transport.call import Answer, Call, Plan
+from bnserve.transport.call import Answer, Call, Plan, T
 from bnserve.transport.connection import Connection
-
-T = TypeVar("T")
 
 
 class Connected(Protocol):

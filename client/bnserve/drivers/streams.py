@@ -23,15 +23,15 @@ _logger = logging.getLogger("bnserve")
 
 _WINDOW = 256
 """How far a stream reads ahead: this many small batches, or 32 MiB, and always two batches."""
-_BYTES_A_PLACE = 128 << 10
+_SLOT_BYTES = 128 << 10
 _SOURCE_SECONDS = 2.0
 """How long a stopped stream waits for a batch that it has asked its source for."""
 _DROPPED = "a stream was dropped with batches that may not have counted: %s"
 
 
-def _places(call: Call) -> int:
+def _slots(call: Call) -> int:
     """Return how much of the window a call takes."""
-    return min(1 + (call.nbytes + call.retained) // _BYTES_A_PLACE, _WINDOW - 1)
+    return min(1 + (call.nbytes + call.receipt_bytes) // _SLOT_BYTES, _WINDOW - 1)
 
 
 class Stream:
@@ -90,7 +90,7 @@ class Stream:
         except BaseException:
             self._feeder.stop()
             raise
-        self._feeder.free(_places(entry[1].call))
+        self._feeder.free(_slots(entry[1].call))
         return result
 
     def _pause(self) -> None:
@@ -124,9 +124,9 @@ class _Feeder:
                 thread.start()
             self.free(0)
 
-    def free(self, places: int) -> None:
+    def free(self, slots: int) -> None:
         with self._changed:
-            self._ahead -= places
+            self._ahead -= slots
             self._changed.notify()
 
     def pause(self) -> None:
@@ -145,12 +145,12 @@ class _Feeder:
                 entry[1].abandon()
 
     def _feed(self, connection: Connection, plans: Iterator[Plan[Result]]) -> None:
-        places = 0
+        slots = 0
         try:
-            while self._await_room(places):
+            while self._await_room(slots):
                 plan = next(plans)
                 sent = threads.Sent(connection, next(plan), waiting=False)
-                self.taken, places = self.taken + 1, _places(sent.call)
+                self.taken, slots = self.taken + 1, _slots(sent.call)
                 with self._changed:
                     if not (is_late := self.is_stopped):
                         self.started.put((plan, sent))
@@ -163,9 +163,9 @@ class _Feeder:
             self._is_reading = False
             self._changed.notify()
 
-    def _await_room(self, places: int) -> bool:
+    def _await_room(self, slots: int) -> bool:
         with self._changed:
-            self._ahead += places
+            self._ahead += slots
             while not (self.is_stopped or (self._is_wanted and self._ahead < _WINDOW)):
                 self._is_reading = False
                 self._changed.notify()
@@ -198,7 +198,7 @@ class AsyncStream:
         await self._results.aclose()
 
     def __del__(self) -> None:
-        """The event loop closes `_results` a moment later, and the source must rest till then."""
+        """Stop reading the source. The event loop closes `_results` a moment later."""
         self._feeder.is_stopped = True
 
 
@@ -235,7 +235,7 @@ class _AsyncFeeder:
                 raise entry
             return None
         result = await tasks.run(self._connection, *entry)
-        self._freed.put_nowait(_places(entry[1].call))
+        self._freed.put_nowait(_slots(entry[1].call))
         return result
 
     async def _finish(self, feeder: asyncio.Task[None]) -> None:
@@ -255,7 +255,7 @@ class _AsyncFeeder:
         try:
             while not self.is_stopped and (plan := await anext(self._plans, None)):
                 self._started.put_nowait((plan, tasks.Sent(self._connection, call := next(plan))))
-                self.taken, ahead = self.taken + 1, ahead + _places(call)
+                self.taken, ahead = self.taken + 1, ahead + _slots(call)
                 while ahead >= _WINDOW:
                     ahead -= await self._freed.get()
         except Exception as error:

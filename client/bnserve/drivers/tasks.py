@@ -7,21 +7,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from bnserve.drivers import Handle, resume
-from bnserve.transport.call import Call, Plan
+from bnserve.transport.call import Call, P, Plan, T
 from bnserve.transport.channels import DirectChannel
 from bnserve.transport.connection import Connection
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def awaitable(
     plan: Callable[Concatenate[Handle, P], Plan[T]],
 ) -> Callable[Concatenate[Handle, P], Coroutine[Any, Any, T]]:
-    """A plan as an async method."""
+    """Turn a plan into an async method."""
 
     @functools.wraps(plan)
     async def method(self: Handle, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -52,9 +49,9 @@ class Sent:
     __slots__ = ("_done", "_seconds", "_target", "call")
 
     def __init__(self, connection: Connection, call: Call, waiting: bool = False) -> None:
-        """The event loop itself reads the reply for a caller that is `waiting`, where it can."""
+        """Submit `call`. If the caller is `waiting`, the event loop may read the reply itself."""
         self._target, self.call = call.target or connection, call
-        self._seconds = connection.timeout + call.patience
+        self._seconds = connection.timeout + call.extra_seconds
         self._done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         call.notify = functools.partial(_wake, self._done, threading.get_ident())
         if waiting and call.target is None:
@@ -64,7 +61,7 @@ class Sent:
             self._target.submit(call)
 
     async def wait(self) -> bool:
-        """Give the call its outcome, and say whether that came in time."""
+        """Wait for the call's outcome, and say whether it came in time."""
         done = self._done
         if not done.done():
             timer = done.get_loop().call_later(self._seconds, _resolve, done, False)

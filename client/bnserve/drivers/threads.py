@@ -4,20 +4,17 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from bnserve.drivers import Handle, resume
-from bnserve.transport.call import Call, Plan
+from bnserve.transport.call import Call, P, Plan, T
 from bnserve.transport.connection import Connection
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def blocking(
     plan: Callable[Concatenate[Handle, P], Plan[T]],
 ) -> Callable[Concatenate[Handle, P], T]:
-    """A plan as a method that waits for its result."""
+    """Turn a plan into a method that waits for its result."""
 
     @functools.wraps(plan)
     def method(self: Handle, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -43,7 +40,7 @@ def run(connection: Connection, plan: Plan[T], sent: "Sent | None" = None) -> T:
 
 
 def together(connection: Connection, plans: list[Plan[T]]) -> Iterator[T]:
-    """Results in order, of plans that all start at once."""
+    """Start all the plans at once, and yield their results in order."""
     started = [Sent(connection, next(plan), waiting=len(plans) == 1) for plan in plans]
     try:
         yield from map(functools.partial(run, connection), plans, started)
@@ -58,9 +55,9 @@ class Sent:
     __slots__ = ("_deadline", "_done", "_seconds", "_target", "call")
 
     def __init__(self, connection: Connection, call: Call, waiting: bool = True) -> None:
-        """A caller that is not `waiting` goes on at once, and its time counts from `wait`."""
+        """Submit `call`. Unless the caller is `waiting`, its timeout counts from `wait`."""
         self._target, self.call, self._done = call.target or connection, call, threading.Lock()
-        self._seconds = connection.timeout + call.patience
+        self._seconds = connection.timeout + call.extra_seconds
         self._deadline = time.monotonic() + self._seconds if waiting else 0.0
         self._done.acquire()
         call.notify = self._done.release
@@ -71,7 +68,7 @@ class Sent:
             raise
 
     def wait(self) -> bool:
-        """Give the call its outcome, and say whether that came in time."""
+        """Wait for the call's outcome, and say whether it came in time."""
         if self._done.acquire(False):
             return True
         seconds = max(self._deadline - time.monotonic(), 0) if self._deadline else self._seconds

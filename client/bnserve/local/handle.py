@@ -1,24 +1,21 @@
-"""What the blocking and the async `Local` share: its life, and the calls that carry no tensor."""
+"""The base of both `Local` classes, and their plans that carry no tensor."""
 
 import copy
 import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from bnserve.calls import sessions
 from bnserve.handles import SessionHandle
 from bnserve.local.replica import Replica, View
-from bnserve.transport.call import Plan
+from bnserve.transport.call import P, Plan, T
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Shape
 from bnserve_kernels.conventions import Settings
 from bnserve_kernels.errors import Error, FailedPrecondition, NotFound
 from bnserve_kernels.running import State
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _CLOSED = FailedPrecondition("this local() has been closed", "LOCAL_CLOSED")
 
@@ -46,7 +43,7 @@ class LocalHandle:
     @property
     def replica(self) -> Replica:
         if self._replica is None:
-            message = "local() is used in a with block, which flushes at its end"
+            message = "open local() in a with block, which flushes at its end"
             raise FailedPrecondition(message, "NOT_OPEN")
         return self._replica
 
@@ -77,13 +74,13 @@ class LocalHandle:
         return view, state
 
     def delivering(self) -> Plan[None]:
-        """Have every batch so far acknowledged."""
+        """Flush any unsent batches, and wait until they are stored."""
         if self.replica.unsent:
             yield from self.refreshing()
         self.replica.raise_failure()
 
     def refreshing(self) -> Plan[None]:
-        """Have every batch so far acknowledged, and catch up with other clients."""
+        """Flush any unsent batches, and fetch other clients' updates."""
         if not self.pinned:
             try:
                 yield from self._queue.run(self.model, self.replica.flushing(fresh=True))
@@ -99,9 +96,9 @@ def flush(self: LocalHandle) -> Plan[int]:
     If it fails for want of a server, the batches stay, and count once when it is back. It is safe
     in a signal handler.
     """
-    _require_open(self, but=_CLOSED)
+    _require_open(self, ignored=_CLOSED)
     yield from self.refreshing()
-    _require_open(self, but=_CLOSED)
+    _require_open(self, ignored=_CLOSED)
     return self.replica.view.record.state.version
 
 
@@ -114,7 +111,7 @@ def state(self: LocalHandle) -> Plan[State]:
 def flushed(
     write: Callable[Concatenate[SessionHandle, P], Plan[T]],
 ) -> Callable[Concatenate[LocalHandle, P], Plan[T]]:
-    """Make a session's write come after the buffered batches, and show in the copy at once."""
+    """Wrap a session's write so that it follows a flush, and the copy sees it at once."""
 
     @functools.wraps(write)
     def plan(self: LocalHandle, /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
@@ -134,13 +131,13 @@ def delete(self: LocalHandle, *, request_id: str | None = None) -> Plan[None]:
     self.replica.stop(deleted)
 
 
-def _require_open(near: LocalHandle, but: object = None) -> None:
-    if (refusal := near.replica.view.refusal) and refusal is not but:
+def _require_open(local: LocalHandle, ignored: object = None) -> None:
+    if (refusal := local.replica.view.refusal) and refusal is not ignored:
         raise refusal.copy()
 
 
-def _before_write(near: LocalHandle) -> Plan[None]:
-    _require_open(near)
-    if near.pinned:
+def _before_write(local: LocalHandle) -> Plan[None]:
+    _require_open(local)
+    if local.pinned:
         raise FailedPrecondition("a pinned copy is read-only: write to its session", "PINNED")
-    return near.delivering()
+    return local.delivering()

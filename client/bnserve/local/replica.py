@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bnserve.calls import sessions
 from bnserve.calls.observations import Observation, observe_many
 from bnserve.handles import Written
-from bnserve.queue import is_retryable
+from bnserve.queue import is_fatal
 from bnserve.transport.call import Plan
 from bnserve_kernels import checks, pooling, running
 from bnserve_kernels.errors import Error, NotFound
@@ -21,7 +21,7 @@ _logger = logging.getLogger("bnserve")
 
 @dataclass(slots=True, eq=False)
 class View:
-    """A replica at one instant. It is never changed, only replaced."""
+    """An immutable state of a replica."""
 
     record: Record
     """The newest session that the server has told of."""
@@ -37,7 +37,7 @@ class View:
 
 
 class Replica:
-    """A `Source` for the write queue. It takes no lock, so a signal handler can flush it.
+    """A session's local copy. It takes no lock, so a signal handler can flush it.
 
     Each change builds a new `View` and swaps it in, or starts again if another came first.
     """
@@ -99,7 +99,7 @@ class Replica:
             self.swap(view, dataclasses.replace(view, refusal=error))
 
     def accept(self, record: Record, answers: Observation | None = None) -> None:
-        """Follow the server to `record`, which may come in answer to what was sent."""
+        """Adopt the server's `record`. `answers` is the observation that it acknowledges."""
         while True:
             view = self.view
             known, sent = view.record, None if answers else view.sent
@@ -126,7 +126,7 @@ class Replica:
         except Error as error:
             if sent:
                 self._failure = error.copy()
-            if not is_retryable(error) and error.reason != "RETRY_EXPIRED":
+            if is_fatal(error):
                 self.stop(error.copy())
             raise
         finally:
@@ -149,14 +149,13 @@ class Replica:
     def _sending(self, sent: Observation) -> Plan[None]:
         known = sent.session
         [update], records = yield from observe_many(self.model, [sent])
-        name = f"{known.model!r}/{known.layer!r}"
         if not (record := records.get(known.layer)):
-            raise NotFound(f"the session {name} was deleted", "NO_SESSION")
+            raise NotFound(f"the session {known} was deleted", "NO_SESSION")
         self._written.note(record.id, record.state.version, record.epoch)
         self.accept(record, sent)
         if update.skipped:
             why = values.SKIP_NAMES[update.skipped].replace("_", " ")
-            _logger.warning("the session %s left out %d batches as %s", name, sent.batches, why)
+            _logger.warning("the session %s left out %d batches as %s", known, sent.batches, why)
 
 
 def _state_of(view: View) -> State:

@@ -1,4 +1,4 @@
-"""Forward, Backward and Observe with the kernels run here, and the server's answers and checks."""
+"""The plans of `local()` for Forward, Backward and Observe, which run the kernels here."""
 
 import dataclasses
 import functools
@@ -10,17 +10,16 @@ import numpy as np
 import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
 from bnserve.calls.forward import Keep
-from bnserve.calls.requests import put_sync, resending
-from bnserve.calls.sessions import observation
+from bnserve.calls.requests import resend_if_evicted
+from bnserve.calls.sessions import MOMENTS_ALONE, merge, observation
 from bnserve.local.handle import LocalHandle
 from bnserve.local.replica import View
-from bnserve.results import Result, Saved, Statistics, Update, warn_of
-from bnserve.sync import Sync
-from bnserve.transport.call import Call, Plan
+from bnserve.results import Result, Saved, Statistics, Sync, Update, warn_of
+from bnserve.transport.call import Plan
 from bnserve_kernels import checks, pooling, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument
 from bnserve_kernels.results import Gradients, Moments, reshaped
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -46,9 +45,10 @@ def forward(
     request_id: str | None = None,
     out: Array | None = None,
 ) -> Plan[Result]:
-    """As the session's `forward`, from the copy's state. x stays in this process."""
+    """Normalize x as the session's `forward` does, in this process and from the copy's state."""
     x = as_array("x", x)
     if update and not (training or keep):
+        # Every other keyword belongs here, or the fast path would ignore it.
         options: tuple[object, ...] = scale, bias, axes, mask, sync, request_id, out
         if all(option is None for option in options) and (result := _sample(self, x)):
             return result
@@ -111,15 +111,15 @@ def forward(
 
 
 def with_fast_path(method: Method) -> Method:
-    """`forward` as a blocking method. A plan would add a fifth to one observation's cost."""
+    """Make a blocking `forward` try `_sample` first. A plan would add a fifth to its cost."""
 
     @functools.wraps(method)
-    def shortcut(self: LocalHandle, /, x: TensorLike, **options: Any) -> Result:
+    def fast_path(self: LocalHandle, /, x: TensorLike, **options: Any) -> Result:
         if options == _ONLY_UPDATE and (result := _sample(self, as_array("x", x))):
             return result
         return method(self, x, **options)
 
-    return cast(Method, shortcut)
+    return cast(Method, fast_path)
 
 
 def _sample(near: LocalHandle, x: Array) -> Result | None:
@@ -156,7 +156,7 @@ def backward(
     sync: Sync | None = None,
     out: Array | None = None,
 ) -> Plan[Gradients]:
-    """As the session's `backward`. Only a synced one needs the server."""
+    """Compute gradients as the session's `backward` does. Only a synced one needs the server."""
     saved, x = saved_input(result, x)
     used, sync = saved.statistics, sync or (saved.sync if saved.training else None)
     tensors = x, dy, used.mean, used.variance
@@ -171,12 +171,9 @@ def backward(
             *tensors, scale=saved.scale, training=saved.training, out=out, **formula
         )
     if not saved.training:
-        raise invalid("sync", "the result of a training Forward with it", "one of inference")
-    own, channels = kernels.gradient_sums(*tensors, **formula), self.settings.channels
-    call = _merging(self, sync)
-    values.put_sums(call, call.message.merge.sums, reshaped(own, channels))
-    answer = yield from resending(call)
-    total = values.take_sums(answer, answer.reply.merge.sums, channels)
+        raise InvalidArgument("sync: leave it out, as the Forward ran without training=True")
+    own = kernels.gradient_sums(*tensors, **formula)
+    total = yield from merge(self.session, own, sync)
     dx = kernels.backward(*tensors, scale=saved.scale, sums=total, out=out, **formula).dx
     return Gradients(dx, own.dscale, own.dbias)
 
@@ -190,13 +187,13 @@ def observe(
     sync: Sync | None = None,
     request_id: str | None = None,
 ) -> Plan[Update]:
-    """As the session's `observe`. x stays in this process."""
+    """Update the statistics as the session's `observe` does. x stays in this process."""
     settings = (yield from self.current())[0].record.settings
     if not isinstance(x, Moments):
         x = as_array("x", x)
         batch = kernels.moments(x, axes=settings.layout_for(x, axes).axes, mask=mask)
     elif axes is not None or mask is not None:
-        raise invalid("axes and mask", "neither with Moments", "one")
+        raise InvalidArgument(MOMENTS_ALONE)
     else:
         batch = Moments(
             checks.count("count", x.count, settings.channels),
@@ -209,47 +206,37 @@ def observe(
 
 
 def _commit(
-    near: LocalHandle,
+    local: LocalHandle,
     batch: Moments,
     sync: Sync | None,
     request_id: str | None,
     update: bool = True,
 ) -> Plan[step.Committed]:
     """Put `batch` in the buffer if it can wait there, and otherwise send it."""
-    channels = near.settings.channels
-    batch, update = reshaped(batch, channels), update and not near.pinned
+    channels = local.settings.channels
+    batch, update = reshaped(batch, channels), update and not local.pinned
     if not update:
         if sync is not None:
-            call = _merging(near, sync)
-            values.put_moments(call, call.message.merge.moments, batch)
-            answer = yield from resending(call)
-            batch = values.take_moments(answer, answer.reply.merge.moments, channels)
-        _, state = near.replica.current()
+            batch = yield from merge(local.session, batch, sync)
+        _, state = local.replica.current()
         return step.Committed(batch, state, state.version, False)
 
-    if sync is None and request_id is None and near.buffers and (held := near.replica.add(batch)):
+    if sync is None and request_id is None and local.buffers and (held := local.replica.add(batch)):
         state, skip = held
         if skip:
-            warn_of(pb.Update(skipped=values.SKIP_CODES[skip]), near.model, near.layer)
+            warn_of(pb.Update(skipped=values.SKIP_CODES[skip]), local.model, local.layer)
         return step.Committed(batch, state, state.version, not skip)
 
-    yield from near.delivering()
-    call = observation(near.session, batch, sync, request_id)
+    yield from local.delivering()
+    call = observation(local.session, batch, sync, request_id)
     call.message.observe.return_session = True
-    answer = yield from resending(call)
+    answer = yield from resend_if_evicted(call)
     response = answer.reply.observe
     record = values.take_record(answer, response.session)
-    near.session.client.written.note(record.id, record.state.version)
-    near.replica.accept(record)
-    warn_of(response.update, near.model, near.layer)
+    local.session.client.written.note(record.id, record.state.version)
+    local.replica.accept(record)
+    warn_of(response.update, local.model, local.layer)
     if sync is not None:
         batch = values.take_moments(answer, response.moments, channels)
     state = dataclasses.replace(record.state, **values.take_fields(answer, response.state))
     return step.Committed(batch, state, response.update.version, response.update.updated)
-
-
-def _merging(near: LocalHandle, sync: Sync) -> Call:
-    call = Call()
-    near.session.refer(call.message.merge.session)
-    put_sync(call, call.message.merge.sync, sync, near.connection)
-    return call

@@ -69,10 +69,11 @@ def spatial_bn(
     unbiased: bool = False,
     out: Array | None = None,
 ) -> SpatialBN | Array:
-    """y alone if `is_test`. Training also updates `mean` and `var` in place: both, or neither.
+    """Normalize x. `is_test` returns y alone, and training updates `mean` and `var` in place.
 
     With `num_batches` > 1, training takes its statistics from `sums` and `sumsq`, which are Σx and
     Σx² over that many shards of x's size. `momentum` is the weight kept on the old value.
+    If either update would not be finite, neither is made.
     """
     x = floats("x", x)
     axis, channels, count = _geometry("x", x.shape, order)
@@ -130,7 +131,7 @@ def spatial_bn_gradient(
     order: str = "NCHW",
     num_batches: int = 1,
 ) -> SpatialBNGradient:
-    """The gradients of a training `spatial_bn`.
+    """Compute the gradients of a training `spatial_bn`.
 
     With `num_batches` > 1, `dscale` and `dbias` are sums over the shards, and come back divided by
     `num_batches`.
@@ -159,7 +160,7 @@ def spatial_bn_gradient(
 def spatial_bn_shapes(
     x_shape: Sequence[int], *, is_test: bool = False, order: str = "NCHW"
 ) -> list[Shape]:
-    """The shape of each output of `spatial_bn`."""
+    """Return the shape of each output of `spatial_bn`."""
     shape = checks.integers("x_shape", x_shape)
     channels = _geometry("x_shape", shape, order).channels
     return [shape] if is_test else [shape, *[channels] * 4]
@@ -172,7 +173,7 @@ def spatial_bn_cost(
     num_batches: int = 1,
     dtype: DTypeLike = np.float32,
 ) -> Cost:
-    """Caffe2's estimate for `spatial_bn`: every input is read in x's dtype, and y is written."""
+    """Estimate the cost as Caffe2 does: every input is read in x's dtype, and y is written."""
     _, (channels,), count = _geometry("x_shape", checks.integers("x_shape", x_shape), order)
     vectors = 6 if _is_sharded(num_batches) else 4
     size, itemsize = channels * count, np.dtype(dtype).itemsize
@@ -180,7 +181,7 @@ def spatial_bn_cost(
 
 
 def batch_moments(client: Client, x: TensorLike, *, order: str = "NCHW") -> BatchMoments:
-    """E[x] and E[x²] of each channel."""
+    """Compute E[x] and E[x²] of each channel."""
     x = floats("x", x)
     moments = client.moments(x, axes=_geometry("x", x.shape, order).axis)
     dtype = parameter_dtype(x)
@@ -190,7 +191,7 @@ def batch_moments(client: Client, x: TensorLike, *, order: str = "NCHW") -> Batc
 def batch_moments_gradient(
     client: Client, dmu: TensorLike, dvar: TensorLike, x: TensorLike, *, order: str = "NCHW"
 ) -> Array:
-    """dx = (dmu + 2·x·dvar) / n."""
+    """Compute dx = (dmu + 2·x·dvar) / n."""
     x = floats("x", x)
     axis, channels, _ = _geometry("x", x.shape, order)
     dmu, dvar = shaped("dmu", dmu, channels), shaped("dvar", dvar, channels)
@@ -209,7 +210,7 @@ def _geometry(name: str, shape: Shape, order: str) -> _Geometry:
 
 
 def _in_place(name: str, value: TensorLike, shape: Shape) -> Array:
-    """A view through which `value` itself can be written."""
+    """Return a writable view of `value`."""
     array = shaped(name, value, shape)
     expected = "a writable array in native byte order, as training updates it in place"
     if not array.flags.writeable or (array.size > 1 and array.strides == (0,)):
@@ -226,7 +227,7 @@ def _is_sharded(num_batches: int) -> bool:
 
 
 def _totals(num_batches: int, channels: Shape, **pair: TensorLike | None) -> list[Vector]:
-    """Two optional inputs that hold sums over shards. A single batch has no use for them."""
+    """Check two optional sums over shards, and return them unless there is one batch."""
     totals = [
         shaped(name, value, channels).astype(np.float64)
         for name, value in pair.items()

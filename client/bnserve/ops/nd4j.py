@@ -59,7 +59,7 @@ def batchnorm_bp(
     epsilon: float,
     axes: Axes | None = None,
 ) -> BatchNormBp:
-    """The gradients of `batchnorm` where mean and variance came from x, so that theirs are 0."""
+    """Compute the gradients of `batchnorm`. Mean and variance came from x, so theirs are 0."""
     inputs = _Inputs(x, axes)
     inputs.optional("beta", beta)
     gradients = client.gradients(

@@ -19,7 +19,7 @@ from bnserve_kernels.errors import invalid
 
 
 def floats(name: str, value: TensorLike, dtypes: Sequence[DType] = FLOATS) -> Array:
-    """`value` in one of `dtypes`. A list has no dtype of its own, and takes the last of them."""
+    """Return `value` as an array of one of `dtypes`. A list takes the last of them."""
     array = as_array(name, value)
     if isinstance(value, list | tuple):
         return array.astype(dtypes[-1])
@@ -36,12 +36,12 @@ def shaped(name: str, value: TensorLike, shape: Shape, dtypes: Sequence[DType] =
 
 
 def parameter_dtype(x: Array) -> DType:
-    """Half-precision tensors have float32 parameters."""
+    """Return the dtype of x's parameters, which is float32 for half precision."""
     return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
 
 
 def narrowed(vector: Vector | None, dtype: DType) -> Array:
-    """One of the server's float64 vectors in an operator's dtype: infinite if it does not fit."""
+    """Cast a float64 vector to an operator's dtype. What does not fit becomes infinite."""
     assert vector is not None
     with np.errstate(over="ignore"):
         return vector.astype(dtype)

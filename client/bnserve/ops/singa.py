@@ -44,14 +44,14 @@ class BatchNorm:
         self._pending: list[Result] = []
 
     def forward(self, x: TensorLike, training: bool) -> Array:
-        """y, of shape (N, *sample_shape). A training call is held until its `backward`."""
+        """Return y, of shape (N, *sample_shape). A training call is held for `backward`."""
         result = self.session.forward(self._samples("x", x), training=training)
         if training:
             self._pending.append(result)
         return result.y
 
     def backward(self, dy: TensorLike) -> BatchNormGradient:
-        """The gradients of the latest training `forward` that has not had its `backward`."""
+        """Compute the gradients of the latest training `forward` that has had none."""
         if not self._pending:
             raise FailedPrecondition("backward needs a training forward that has not had one yet")
         gradients = self.session.backward(self._pending[-1], self._samples("dy", dy))
@@ -61,7 +61,7 @@ class BatchNorm:
         return BatchNormGradient(gradients.dx, [*learnt, *map(np.zeros_like, learnt)])
 
     def _samples(self, name: str, value: TensorLike) -> Array:
-        """Flat samples stand for images and images for flat ones, but not for other images."""
+        """Reshape a batch to `sample_shape`: from flat to images or back, and no other way."""
         array, shape = floats(name, value), self.sample_shape
         given = array.shape[1:]
         reshapes = {len(given), len(shape)} == {1, 3} and math.prod(given) == math.prod(shape)

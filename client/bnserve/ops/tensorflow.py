@@ -57,7 +57,7 @@ def batch_norm_with_global_normalization_grad(
     variance_epsilon: float,
     scale_after_normalization: bool,
 ) -> BatchNormGrad:
-    """The gradients of x, mean, variance, beta and gamma, each taken as an input of its own."""
+    """Compute the gradients of x, mean, variance, beta and gamma, as independent inputs."""
     x, mean, variance, gamma = _inputs(x, mean=mean, variance=variance, gamma=gamma)
     gradients = client.gradients(
         x,

@@ -1,6 +1,6 @@
 """The tie between one layer and its session.
 
-The replica holds the statistics in float64, and the buffers show them in their own dtype. Any other
+The replica holds the statistics in float64, and the buffers hold them in their own dtype. Any other
 value in a buffer is the user's edit: the net uses it at once, nothing overwrites it, and it
 replaces the session's statistics only when the net trains or is pushed.
 """
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class LayerBinding:
-    """One layer's tie to its session."""
+    """Keeps one layer's buffers and its session in step."""
 
     def __init__(
         self, net: "NetBinding", layer: _BatchNorm, replica: LayerReplica, rounds: Rounds | None
@@ -45,7 +45,7 @@ class LayerBinding:
         self.session = net.client.session(record.model, record.layer) if needs_session else None
         self.is_loaded = False
         """Whether the buffers count as edited, whatever they hold."""
-        self.shown = record
+        self.buffers_record = record
         """The session as it was when the buffers last followed it."""
         self.last_kernels: list[Backend | None] = [None, None]
         """Those of the last inference and of the last training batch."""
@@ -80,7 +80,7 @@ class LayerBinding:
         """Whether the client knows of a version of the session that the replica does not."""
         return self._written.get(self._id, 0) > self.replica.version
 
-    def has_news(self) -> bool:
+    def is_outdated(self) -> bool:
         return self.replica.is_unread or self._written.get(self._id, 0) > self.replica.version
 
     def agrees_with_session(self, training: bool) -> bool:
@@ -116,7 +116,7 @@ class LayerBinding:
         record = self.replica.record
         if self.is_loaded or self.net.options.read_only:
             return False
-        self.shown, self._trained_in = record, record.epoch
+        self.buffers_record, self._trained_in = record, record.epoch
         return not (self.rounds or record.frozen)
 
     def note_version(self, version: int) -> None:
@@ -153,23 +153,23 @@ class LayerBinding:
         # DistributedDataParallel writes rank 0's buffers over the others', which is no edit.
         return tracking.track(*arguments, not (sends and is_first_rank()), sends)
 
-    def show(self, overwrite: bool = False) -> None:
+    def write_buffers(self, overwrite: bool = False) -> None:
         """Write the replica's statistics to the buffers, if they are not edited or `overwrite`."""
         self.replica.mark_read()
         record = self.replica.record
         if overwrite or not self.is_loaded:
             if not tracking.write_buffers(*self.buffers.arguments, overwrite):
-                self.shown = record
+                self.buffers_record = record
             self.is_loaded = False
 
-    def show_in_inference(self) -> None:
-        """Show other clients' work, but let a net that trains validate on fixed statistics.
+    def write_buffers_in_inference(self) -> None:
+        """Copy in other clients' updates, unless this net trains and is validating.
 
         Code that swaps other buffers in for validation would otherwise swap back outdated ones.
         """
         self.replica.mark_read()
-        if self._trained_in is None or self.replica.record.epoch != self.shown.epoch:
-            self.show()
+        if self._trained_in is None or self.replica.record.epoch != self.buffers_record.epoch:
+            self.write_buffers()
 
     @contextlib.contextmanager
     def converting(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -181,7 +181,7 @@ class LayerBinding:
         self._published = {name: convert(tensor) for name, tensor in self._published.items()}
         with self.net.on_host([self]):
             if not was_edited:
-                self.show(overwrite=True)
+                self.write_buffers(overwrite=True)
 
     def trained_parameters(self) -> Layer | None:
         """Return the scale and bias that training has changed since they were last published."""

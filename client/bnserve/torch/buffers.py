@@ -20,20 +20,20 @@ class Buffers:
 
     def __init__(self, layer: _BatchNorm, table: Array) -> None:
         self._table, self._shape = table, (layer.num_features,)
-        self._no_tally = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._no_batches = torch.zeros((), dtype=torch.int64, device="cpu")
         self.adopt(layer)
 
     def adopt(self, layer: _BatchNorm) -> None:
         """Take the tensors that the layer has now for its own."""
         self.mean, self.variance = layer.running_mean, layer.running_var
-        tally = layer.num_batches_tracked
-        self.tally = self._no_tally if tally is None else tally
-        self._point_at(self.mean, self.variance, self.tally)
+        batches = layer.num_batches_tracked
+        self.batches = self._no_batches if batches is None else batches
+        self._point_at(self.mean, self.variance, self.batches)
 
     @property
     def hold_statistics(self) -> bool:
         """Whether the buffers exist, have memory, and still have the session's channels."""
-        return self.tally.numel() == 1 and all(
+        return self.batches.numel() == 1 and all(
             vector is not None and vector.shape == self._shape and not vector.is_meta
             for vector in (self.mean, self.variance)
         )
@@ -51,22 +51,22 @@ class Buffers:
         away = [each for each in layers if not each.are_on_host and each.hold_statistics]
         pairs = [v for each in away for v in (each.mean, each.variance) if v is not None]
         vectors, others = _Staging(pairs), _Staging(extra)
-        tallies = _Staging([each.tally for each in away], torch.int64)
-        for device in vectors.devices | tallies.devices | others.devices:
+        counters = _Staging([each.batches for each in away], torch.int64)
+        for device in vectors.devices | counters.devices | others.devices:
             _wait_for(device)
         try:
-            copies = vectors.copies[::2], vectors.copies[1::2], tallies.copies
-            for each, mean, variance, tally in zip(away, *copies, strict=True):
-                each._point_at(mean, variance, tally[0])
+            copies = vectors.copies[::2], vectors.copies[1::2], counters.copies
+            for each, mean, variance, batches in zip(away, *copies, strict=True):
+                each._point_at(mean, variance, batches[0])
             yield others.copies
         finally:
             for each in away:
-                each._point_at(each.mean, each.variance, each.tally)
+                each._point_at(each.mean, each.variance, each.batches)
             vectors.write_back()
-            tallies.write_back()
+            counters.write_back()
 
-    def _point_at(self, mean: Tensor | None, variance: Tensor | None, tally: Tensor) -> None:
-        self.arguments = self._table, EXPORTER, mean, variance, tally
+    def _point_at(self, mean: Tensor | None, variance: Tensor | None, batches: Tensor) -> None:
+        self.arguments = self._table, EXPORTER, mean, variance, batches
 
 
 class _Staging:

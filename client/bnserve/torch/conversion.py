@@ -16,7 +16,7 @@ from bnserve.torch.layer import Served, attach, detach, require_convertible
 from bnserve.torch.net import NetBinding, Options
 from bnserve.torch.reconcile import Winner, reconcile
 from bnserve_kernels import checks
-from bnserve_kernels.errors import invalid
+from bnserve_kernels.errors import InvalidArgument, invalid
 
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -48,7 +48,7 @@ def convert(
     if state not in ("server", "module", None):
         raise invalid("state", "'server', 'module' or None", repr(state))
     if read_only and (create or state == "module"):
-        raise invalid("read_only", "neither create nor state='module' with it, which write", True)
+        raise InvalidArgument("read_only: leave out create and state='module', which write")
     if flush_every != math.inf:
         seconds = float(bool(local)) if flush_every is None else flush_every
         flush_every = checks.number("flush_every", seconds, 1e6)
@@ -93,14 +93,14 @@ def recalibrate(net: nn.Module, batches: Iterable[Any]) -> None:
             net(batch[0] if isinstance(batch, list | tuple) else batch)
             is_empty = False
         if is_empty:
-            raise invalid("batches", "at least one", "none")
+            raise InvalidArgument("batches: it is empty, or an iterator that is used up")
 
 
 def revert(net: Net) -> Net:
     """Make the converted layers plain ones again, in place, after doing what `eval()` would."""
     layers = _converted(net)
     for layer in layers:
-        layer._exchange()
+        layer._synchronize()
     for layer in layers:
         detach(layer)
     return net
@@ -120,7 +120,7 @@ def _named_layers(net: nn.Module) -> dict[str, _BatchNorm]:
             name = layer_name(path)
             if paths.setdefault(name, path) != path:
                 got = f"{paths[name]!r} and {path!r}, which are both {name!r}"
-                raise invalid("net", "layers whose names differ without their wrappers'", got)
+                raise invalid("net", "layer names that stay distinct once unwrapped", got)
             layers[name] = module
     if not layers:
         raise invalid("net", "at least one batch normalization layer", "none")
@@ -129,7 +129,7 @@ def _named_layers(net: nn.Module) -> dict[str, _BatchNorm]:
 
 def _converted(net: nn.Module) -> list[Served]:
     if not (layers := [module for _, module in _modules(net) if isinstance(module, Served)]):
-        raise invalid("net", "at least one converted layer", "none")
+        raise InvalidArgument("net: it has no converted layer. Call bnserve.torch.convert first")
     return layers
 
 

@@ -31,7 +31,7 @@ def eager(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
     if mean is not own.mean or variance is not own.variance:
         return _plain(layer, binding, x)
     training, epsilon = layer.training or mean is None, layer.eps
-    if not training and binding.has_news():
+    if not training and binding.is_outdated():
         binding.net.catch_up()
     has_backward = torch.is_grad_enabled() and (
         x.requires_grad

@@ -114,7 +114,7 @@ class CpuKernel:
 
 
 class CudaKernel:
-    """The same on a GPU. Launches go on torch's current stream and use only torch's memory."""
+    """One layout's Forward and Backward on a GPU, on torch's current stream and memory."""
 
     is_synced = False
 

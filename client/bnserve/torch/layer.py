@@ -51,7 +51,7 @@ class Served(_BatchNorm):
 
     def train(self, mode: bool = True) -> Self:
         if mode is False:
-            self._exchange()
+            self._synchronize()
         return super().train(mode)
 
     def reset_running_stats(self) -> None:
@@ -65,8 +65,7 @@ class Served(_BatchNorm):
             self._binding.buffers.adopt(self)
 
     def extra_repr(self) -> str:
-        record = self._binding.replica.record
-        return f"{super().extra_repr()}, session={record.model!r}/{record.layer!r}"  # type: ignore[no-untyped-call]
+        return f"{super().extra_repr()}, session={self._binding.replica.record}"  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         """Copy or pickle as the plain layer, with no connection or token."""
@@ -78,7 +77,7 @@ class Served(_BatchNorm):
         raise FailedPrecondition("a converted net cannot be scripted: script a copy.deepcopy of it")
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._exchange()
+        self._synchronize()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -97,10 +96,10 @@ class Served(_BatchNorm):
         with self._binding.converting(fn):
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
-    def _exchange(self) -> None:
+    def _synchronize(self) -> None:
         is_traced = torch.compiler.is_compiling() or internals.is_intercepted(default=False)
         if not is_traced and self._has_own_buffers():
-            self._binding.net.exchange(self._binding)
+            self._binding.net.synchronize(self._binding)
 
     def _has_own_buffers(self) -> bool:
         return self._binding.layer is self and self.running_mean is self._binding.buffers.mean

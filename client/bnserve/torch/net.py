@@ -24,7 +24,7 @@ from bnserve.torch.binding import LayerBinding
 from bnserve.torch.buffers import Buffers
 from bnserve.torch.fields import AFFINE
 from bnserve.torch.function import Statistics
-from bnserve.torch.replica import NetReplica, name_of
+from bnserve.torch.replica import NetReplica
 from bnserve.torch.synced import Rounds, is_first_rank
 from bnserve.transport.call import Plan
 from bnserve_kernels import conventions
@@ -35,7 +35,7 @@ from bnserve_kernels.results import Moments
 from bnserve_kernels.running import Fields
 from bnserve_protos.wire.values import Record
 
-_PATIENCE_SECONDS = 5.0
+_REFRESH_TIMEOUT = 5.0
 """How long a call that can do without the server waits for it."""
 _POLL_SECONDS = 1.0
 
@@ -58,7 +58,7 @@ class _Deferred(NamedTuple):
 
 
 class NetBinding:
-    """The ties of all of a net's layers, whose batches and edits are written together."""
+    """Binds all of a net's layers, so that their batches and edits are written together."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class NetBinding:
         self._deferred = collections.deque[_Deferred]()
         self._visited: set[LayerBinding] = set()
         """The layers that one `eval()` or `state_dict()` has reached."""
-        self._away_at = -1
+        self._timed_out_at = -1
         """The replica's number of flushes when the server last failed to answer in time."""
         self._recorded: dict[LayerBinding, list[Moments]] | None = None
         self.bindings, group_names = list[LayerBinding](), dict[object, str]()
@@ -87,7 +87,7 @@ class NetBinding:
                 Rounds(getattr(layer, "process_group", None), group_names) if is_synced else None
             )
             self.bindings.append(LayerBinding(self, layer, replica, rounds))
-        self._show(self.bindings, overwrite=True)
+        self._write_buffers(self.bindings, overwrite=True)
         client.queue.attach(self.replica)
         reverted = FailedPrecondition("the net has been reverted", "LOCAL_CLOSED")
         self._release = weakref.finalize(self, client.queue.release, self.replica, reverted)
@@ -127,17 +127,17 @@ class NetBinding:
         self._waiting = {}
 
     def catch_up(self) -> None:
-        """Show what the server is known to hold. An inference calls this."""
+        """Update the buffers to the newest known version, before an inference."""
         if not self._depth:
             if any(binding.is_behind for binding in self.bindings):
                 self._refresh_if_possible()
             outdated = [binding for binding in self.bindings if binding.replica.is_unread]
             with self.on_host(outdated):
                 for binding in outdated:
-                    binding.show_in_inference()
+                    binding.write_buffers_in_inference()
 
-    def exchange(self, visitor: LayerBinding) -> None:
-        """Send batches and trained parameters, and show others' work, as far as the server allows.
+    def synchronize(self, visitor: LayerBinding) -> None:
+        """Send batches and trained parameters, and fetch others' updates, if the server is up.
 
         Every layer calls this in `eval()` and `state_dict()`, and the first does it for all.
         """
@@ -151,7 +151,7 @@ class NetBinding:
         if not self.options.read_only:
             self._publish()
         self._refresh_if_possible()
-        self._show(self.bindings)
+        self._write_buffers(self.bindings)
 
     def push(self, bindings: Sequence[LayerBinding]) -> None:
         """Write edited statistics, and any scale, bias or setting that the session lacks."""
@@ -184,7 +184,7 @@ class NetBinding:
             fields.write_parameters(binding.layer, binding.replica.record.state)
             binding.note_load(has_statistics=False)
             binding.note_published()
-        self._show(bindings, overwrite=True)
+        self._write_buffers(bindings, overwrite=True)
 
     @contextlib.contextmanager
     def recalibrating(self) -> Iterator[None]:
@@ -228,16 +228,18 @@ class NetBinding:
     def _begin_pass(self) -> None:
         self._finish_updates()
         self._visited, bindings = set(), self.bindings
-        if any(binding.has_news() for binding in bindings):
+        if any(binding.is_outdated() for binding in bindings):
             if any(binding.is_behind for binding in bindings):
                 self._refresh_if_possible()
-            self._show([b for b in bindings if b.replica.is_unread and b.buffers.are_on_host])
+            self._write_buffers(
+                [b for b in bindings if b.replica.is_unread and b.buffers.are_on_host]
+            )
         if self.replica.refusal and not self.options.read_only:
             raise self.replica.refusal.copy()
         # A training layer finds an edit as it counts its batch.
         updating = [binding for binding in bindings if binding.is_updating]
-        resting = set(bindings).difference(updating) if len(updating) < len(bindings) else ()
-        if any(each.is_loaded for each in updating) or any(each.is_edited for each in resting):
+        idle = set(bindings).difference(updating) if len(updating) < len(bindings) else ()
+        if any(each.is_loaded for each in updating) or any(each.is_edited for each in idle):
             self._replace_edited()
         self._waiting = {binding: binding.begin_pass() for binding in updating}
 
@@ -245,7 +247,7 @@ class NetBinding:
         self._finish_updates()
         if self._waits and self.replica.unsent:
             self._run(self.replica.flushing())
-            self._show([binding for binding in self.bindings if binding.replica.is_unread])
+            self._write_buffers([binding for binding in self.bindings if binding.replica.is_unread])
 
     def _finish_updates(self) -> None:
         """Apply the batches that wait on a device, with one wait for all, and close the pass."""
@@ -263,7 +265,7 @@ class NetBinding:
                 binding, _, count, momentum, _ = self._deferred.popleft()
                 if counts:
                     self._update(binding, copy.double().numpy(), count, momentum)
-            self._show([binding for binding in self.bindings if binding.replica.is_unread])
+            self._write_buffers([binding for binding in self.bindings if binding.replica.is_unread])
 
     def _update_or_defer(
         self, binding: LayerBinding, moments: Tensor, count: int, momentum: float
@@ -279,13 +281,15 @@ class NetBinding:
             if outcome == tracking.EDITED:
                 self._replace_edited()
             elif outcome == tracking.UNREADABLE:
-                expected = f"running statistics of {binding.channels} channels, as its session has"
-                raise invalid(f"the layer {binding.replica.record.layer!r}", expected, "others")
+                raise InvalidArgument(
+                    f"the layer {binding.replica.record.layer!r}: its buffers no longer hold its "
+                    f"session's {binding.channels} channels. Revert the net before resizing it"
+                )
             elif outcome == tracking.MIXED:
                 self.replica.end_pass()
                 self._run(self.replica.flushing())
             else:
-                name = name_of(binding.replica.record)
+                name = binding.replica.record
                 _warn(f"the session {name} left out a batch, as its statistics are not finite")
                 return
 
@@ -307,7 +311,7 @@ class NetBinding:
             _warn(f"the net trains without its sessions until its statistics are valid: {error}")
 
     def _write(self, changes: Mapping[LayerBinding, tuple[conventions.Choices, Fields]]) -> None:
-        """Write settings and fields in one transaction, and then show the result."""
+        """Write settings and fields in one transaction, and then update the buffers."""
         layers, replaced = [], [each for each, (_, given) in changes.items() if "mean" in given]
         for binding, (choices, given) in changes.items():
             if choices or given:
@@ -320,7 +324,9 @@ class NetBinding:
                 self._run(self.replica.writing(layers, request_id))
             for binding in changes:
                 binding.note_published()
-                binding.show(overwrite=binding in replaced or not binding.buffers.hold_statistics)
+                binding.write_buffers(
+                    overwrite=binding in replaced or not binding.buffers.hold_statistics
+                )
                 if binding.is_updating:
                     binding.note_training()
 
@@ -339,16 +345,16 @@ class NetBinding:
 
     def _refresh_if_possible(self) -> None:
         """Flush and fetch, but wait only briefly, and not at all while the server stays away."""
-        if not self.replica.refusal and self._away_at != self.replica.flushes:
+        if not self.replica.refusal and self._timed_out_at != self.replica.flushes:
             try:
-                self._run(self.replica.flushing(fetch=True), _PATIENCE_SECONDS)
+                self._run(self.replica.flushing(fetch=True), _REFRESH_TIMEOUT)
             except Error:
-                self._away_at = self.replica.flushes
+                self._timed_out_at = self.replica.flushes
 
-    def _show(self, bindings: Sequence[LayerBinding], overwrite: bool = False) -> None:
+    def _write_buffers(self, bindings: Sequence[LayerBinding], overwrite: bool = False) -> None:
         with self.on_host(bindings):
             for binding in bindings:
-                binding.show(overwrite)
+                binding.write_buffers(overwrite)
 
     def _run(self, plan: Plan[Any], seconds: float = math.inf) -> None:
         if refusal := self.replica.refusal:
@@ -366,7 +372,9 @@ def _affine(binding: LayerBinding) -> Fields:
 
 def _request_id(layers: Sequence[Layer], replaced: Sequence[LayerBinding]) -> str:
     """Name a replacement by its content and by what it replaces, so that ranks make it once."""
-    digest = hashlib.sha256(repr([(each.shown.id, each.shown.epoch) for each in replaced]).encode())
+    digest = hashlib.sha256(
+        repr([(each.buffers_record.id, each.buffers_record.epoch) for each in replaced]).encode()
+    )
     for layer in layers:
         digest.update(repr((layer.name, layer.choices, list(layer.fields))).encode())
         for value in layer.fields.values():

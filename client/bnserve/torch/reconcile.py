@@ -13,7 +13,6 @@ from bnserve.drivers.threads import run
 from bnserve.handles import text
 from bnserve.torch import fields
 from bnserve.torch.fields import FIELDS
-from bnserve.torch.replica import name_of
 from bnserve_kernels import conventions
 from bnserve_kernels.conventions import Choices
 from bnserve_kernels.errors import Conflict, NotFound
@@ -84,7 +83,7 @@ def _read(client: Client, ref: pb.ModelRef) -> dict[str, Record]:
 
 def _differs(record: Record, layer: _BatchNorm, winner: Winner) -> bool:
     """Say whether a session and its layer differ. It is a Conflict if `winner` cannot settle it."""
-    settings, state, label = record.settings, record.state, f"the session {name_of(record)}"
+    settings, state, label = record.settings, record.state, f"the session {record}"
     if settings.channels != (layer.num_features,) or settings.epsilon_outside:
         kind = f"a {settings.convention} one with channels {settings.channels}"
         raise Conflict(f"{label} is {kind}, which cannot serve {layer}", "SETTINGS_DIFFER")

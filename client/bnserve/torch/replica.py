@@ -15,7 +15,7 @@ from bnserve.calls import models
 from bnserve.calls.observations import Observation, observe_many
 from bnserve.checkpoints import Layer
 from bnserve.handles import ClientHandle
-from bnserve.queue import is_retryable
+from bnserve.queue import is_fatal
 from bnserve.transport.call import Plan
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.cpu import tracking
@@ -87,7 +87,7 @@ class LayerReplica:
             raise _deleted(self.record)
         if update.skipped and update.skipped != pb.SKIP_FROZEN:
             why = values.SKIP_NAMES[update.skipped].replace("_", " ")
-            _logger.warning("the session %s left out batches as %s", name_of(self.record), why)
+            _logger.warning("the session %s left out batches as %s", self.record, why)
 
 
 class NetReplica:
@@ -103,7 +103,7 @@ class NetReplica:
         self._bounds = np.concatenate(([0], np.cumsum(sizes)))
         self._table = np.zeros(AVERAGES * self._bounds[-1])
         starts = AVERAGES * self._bounds[:-1]
-        self._tallies = starts + np.outer((PASS, UNSENT), sizes) + BATCHES
+        self._counters = starts + np.outer((PASS, UNSENT), sizes) + BATCHES
         self.layers = list(map(LayerReplica, records, np.split(self._table, starts[1:])))
         self._affine: dict[str, Layer] = {}
         self._in_flight = 0
@@ -113,7 +113,7 @@ class NetReplica:
 
     @property
     def unsent(self) -> int:
-        waiting = int(self._table[self._tallies].sum(0).max())
+        waiting = int(self._table[self._counters].sum(0).max())
         return waiting + self._in_flight + bool(self._affine)
 
     @property
@@ -143,14 +143,14 @@ class NetReplica:
             if (fetch or not has_sent) and not self.is_stopped:
                 yield from self._fetching()
         except Error as error:
-            if not is_retryable(error) and error.reason != "RETRY_EXPIRED":
+            if is_fatal(error):
                 self.stop(error.copy())
             raise
         finally:
             self._in_flight = 0
         self.flushes += 1
 
-    def settling(self) -> Plan[None]:
+    def draining(self) -> Plan[None]:
         """Wait until the batches so far are stored. The client's calls on the model do so first."""
         if self.unsent:
             self.end_pass()
@@ -197,10 +197,6 @@ class NetReplica:
             layer.accept(found[layer.record.id])
 
 
-def name_of(record: Record) -> str:
-    return f"{record.model!r}/{record.layer!r}"
-
-
 def _deleted(record: Record) -> NotFound:
-    message = f"the session {name_of(record)} was deleted: revert the net, or convert it again"
+    message = f"the session {record} was deleted: revert the net, or convert it again"
     return NotFound(message, "NO_SESSION")

@@ -15,7 +15,7 @@ import bnserve_kernels
 from bnserve.blocking import Session
 from bnserve.calls.sessions import merge
 from bnserve.drivers.threads import run
-from bnserve.sync import Sync
+from bnserve.results import Sync
 from bnserve.torch import internals
 from bnserve.torch.fields import to_host
 from bnserve.torch.function import Gradients, has_memory
@@ -36,7 +36,7 @@ def is_first_rank() -> bool:
 
 
 class Rounds:
-    """One layer's meetings with the other ranks, which all come to them in the same order."""
+    """Numbers one layer's sync rounds, which every rank reaches in the same order."""
 
     def __init__(self, group: "dist.ProcessGroup | None", names: dict[object, str]) -> None:
         """Meet over `group`. A net's layers share `names`, so that each group is named once."""
@@ -108,7 +108,7 @@ def _shard(x: Tensor) -> "_KernelShard | _OperatorShard":
 
 
 class _KernelShard:
-    """The four phases on one rank's x, in our kernels."""
+    """Computes one rank's part of a synced Forward and Backward in our kernels."""
 
     def __init__(self, x: Tensor) -> None:
         self._x = x
@@ -153,7 +153,7 @@ class _KernelShard:
 
 
 class _OperatorShard:
-    """The same phases in torch's own operators, for any other device."""
+    """Computes one rank's part in torch's own operators, for any other device."""
 
     def __init__(self, x: Tensor) -> None:
         self._dtype, self._count = x.dtype, x.numel() // x.shape[1]

@@ -17,7 +17,7 @@ Block = tuple[int, int]
 
 
 class Arena:
-    """First fit, so that use stays low in the segment: the server counts it up to the top."""
+    """Allocates first fit, to keep offsets low: the server counts memory up to the highest."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory

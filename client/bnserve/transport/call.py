@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import ParamSpec, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,17 +12,20 @@ from bnserve_kernels.errors import DeadlineExceeded, Error
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import INLINE_BYTES, Reader, Spec, StreamWriter
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Answer(Reader):
+    """The server's reply to a `Call`, with its attached tensors."""
+
     __slots__ = ("reply",)
 
     def __init__(self, reply: pb.Reply, attachments: Sequence[Array]) -> None:
         self.reply, self.attachments = reply, attachments
 
     def output(self, message: pb.Tensor, spec: Spec, out: Array | None) -> Array:
-        """y or dx, in `out` if there is one. Only now may an input be written over."""
+        """Return y or dx, in `out` if there is one. Only now may an input be overwritten."""
         array = self.take("output", message, spec)
         if out is None:
             return array
@@ -45,21 +48,23 @@ class Target(Protocol):
 
 
 class Call(StreamWriter):
+    """A request message with its attached tensors, and what is needed to send it again."""
+
     __slots__ = (
         "body",
+        "extra_seconds",
         "first_sent",
         "id",
         "inlined",
         "inputs",
         "is_write",
-        "landing",
         "message",
         "notify",
+        "out_bytes",
         "outcome",
         "output",
-        "patience",
-        "retained",
-        "spare",
+        "receipt_bytes",
+        "reusable_input",
         "target",
     )
 
@@ -68,22 +73,22 @@ class Call(StreamWriter):
     notify: Callable[[], object]
     outcome: Answer | Exception
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None = None, extra_seconds: float = 0.0) -> None:
         self.message = pb.Call()
         self.inputs: list[tuple[Array, Spec]] = []
         """The attachments, which are read again if the call must be sent again."""
         self.output: Spec | None = None
-        self.landing: Array | None = None
+        self.out_bytes: Array | None = None
         """The bytes of the caller's `out`, if the output can go straight there."""
-        self.spare: int | None = None
+        self.reusable_input: int | None = None
         """The input whose copy in shared memory the output may be written over."""
-        self.patience = 0.0
+        self.extra_seconds = extra_seconds
         """Seconds that the server may rightly take, beyond the client's timeout."""
-        self.target: Target | None = None
+        self.target = target
         """Takes the call in place of the client's connection."""
         self.is_write = False
         self.first_sent = 0.0
-        self.retained = 0
+        self.receipt_bytes = 0
         """Roughly the bytes that the server stores to answer a retry, until the call is settled."""
         self.id = self.inlined = 0
 
@@ -95,21 +100,23 @@ class Call(StreamWriter):
         self.inputs.append((array, spec))
         return len(self.inputs) - 1
 
-    def expect(self, output: Spec, out: Array | None, *inputs: Array, spare: bool = True) -> None:
-        """Once every input is put, say what comes back. With `spare`, the last input is not needed
-        after it has been read, and `inputs` are others that `out` must not overwrite early.
+    def expect(self, output: Spec, out: Array | None, *inputs: Array, reuse: bool = True) -> None:
+        """Declare the output, once every input is put.
+
+        `out` must not overwrite `inputs` early. With `reuse`, the server may write the output over
+        its copy of the last input.
         """
         if out is not None:
             checks.out(out, output.shape, output.dtype)
         if output.nbytes <= INLINE_BYTES:
             return
         self.output = output
-        if spare and self.inputs and self.inputs[-1][1].matches(output):
-            self.spare = len(self.inputs) - 1
+        if reuse and self.inputs and self.inputs[-1][1].matches(output):
+            self.reusable_input = len(self.inputs) - 1
         if out is not None and layout.fits(out, output.dtype, output.order):
             others = [*inputs, *(array for array, _ in self.inputs)]
             if not any(np.may_share_memory(out, array) for array in others):
-                self.landing = output.raw(out)
+                self.out_bytes = output.raw(out)
 
 
 Plan: TypeAlias = Generator[Call, Answer, T]
@@ -122,9 +129,7 @@ DONE = Answer(pb.Reply(), ())
 def offload(work: Callable[[], T]) -> Plan[T]:
     """Run blocking `work` within a plan. The async client runs it on another thread."""
     results: list[T] = []
-    call = Call()
-    call.target, call.patience = _Worker(lambda: results.append(work())), 1e6
-    yield call
+    yield Call(_Worker(lambda: results.append(work())), 1e6)
     return results.pop()
 
 

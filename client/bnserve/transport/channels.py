@@ -25,7 +25,7 @@ _STATUS_SECONDS = 0.5
 """How long a direct channel and its gRPC stream may outlast each other."""
 
 _open_streams: set["GrpcChannel"] = set()
-_no_fork = threading.RLock()
+_fork_lock = threading.RLock()
 
 
 class Channel(Protocol):
@@ -55,7 +55,7 @@ class Channel(Protocol):
         """Return the next frame if it has arrived."""
 
     def read_chunk(self, into: memoryview) -> bool:
-        """Read on into the place of the whole chunk, and return whether that is now complete."""
+        """Read more of the chunk `into` its buffer, and return whether it is complete."""
 
     def wait(self, seconds: float) -> None:
         """Wait until there may be something to read or room to write, or until woken."""
@@ -71,7 +71,7 @@ class Channel(Protocol):
 
 
 class GrpcChannel:
-    """Frames as the messages of a gRPC call.
+    """Sends frames as the messages of a gRPC call.
 
     Callers reach grpcio only through two queues, since a KeyboardInterrupt inside it can leave one
     of its locks held for ever.
@@ -90,7 +90,7 @@ class GrpcChannel:
         self._chunk = _NO_CHUNK
         self._wants_room = False
         metadata = endpoint.metadata()
-        with _no_fork:
+        with _fork_lock:
             _keep_grpc_initialized()
             self._channel = endpoint.channel()
             _open_streams.add(self)
@@ -144,7 +144,7 @@ class GrpcChannel:
         self._end(Unavailable("the client closed the stream"))
 
     def close(self) -> None:
-        with _no_fork:
+        with _fork_lock:
             self._channel.close()
             _open_streams.discard(self)
         self._requests.put(None)
@@ -173,18 +173,18 @@ class GrpcChannel:
 
 
 class DirectChannel:
-    """Frames on a socket, with chunks read into and written from the tensors' own memory."""
+    """Sends frames on a socket, with chunks read into and written from tensors' own memory."""
 
     chunk_bytes = DIRECT_CHUNK_BYTES
 
     def __init__(self, sock: socket.socket, stream: GrpcChannel) -> None:
-        """The `stream` that offered the socket stays open, and says why that has closed."""
+        """Wrap `sock`. The `stream` that offered it stays open, to say why it closes."""
         self._socket, self._stream, self._fd = FrameSocket(sock), stream, sock.fileno()
-        self._bell, self._ringer = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._is_woken = False
         self._poll = select.poll()
         self._poll.register(self._fd, select.POLLIN)
-        self._poll.register(self._bell, select.POLLIN)
+        self._poll.register(self._wake_reader, select.POLLIN)
 
     @property
     def chunk_left(self) -> int:
@@ -232,7 +232,7 @@ class DirectChannel:
             raise ending
         for fd, event in events:
             if fd != self._fd:
-                self._bell.recv(64)
+                self._wake_reader.recv(64)
                 self._is_woken = False
             elif event != select.POLLOUT and not framed.chunk_left:
                 try:
@@ -243,7 +243,7 @@ class DirectChannel:
     def wake(self) -> None:
         if not self._is_woken:
             self._is_woken = True
-            self._ringer.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def cancel(self) -> None:
         self._stream.cancel()
@@ -251,7 +251,7 @@ class DirectChannel:
 
     def close(self) -> None:
         self._socket.shut_down()  # A forked child may have the descriptor too.
-        for closable in (self._socket, self._bell, self._ringer, self._stream):
+        for closable in (self._socket, self._wake_reader, self._wake_writer, self._stream):
             closable.close()
 
     def _why_closed(self) -> Error:
@@ -298,7 +298,7 @@ def _close_streams_before_fork() -> None:
 
     Each open stream has such a thread. Its connection sends the unanswered calls on a new one.
     """
-    _no_fork.acquire()
+    _fork_lock.acquire()
     for stream in list(_open_streams):
         stream.cancel()
         stream.close()
@@ -306,6 +306,6 @@ def _close_streams_before_fork() -> None:
 
 os.register_at_fork(
     before=_close_streams_before_fork,
-    after_in_parent=_no_fork.release,
-    after_in_child=_no_fork.release,
+    after_in_parent=_fork_lock.release,
+    after_in_child=_fork_lock.release,
 )

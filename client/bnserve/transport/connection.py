@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from bnserve.transport import copying, ordering, retry
+from bnserve.transport import ordering, placement, retry
 from bnserve.transport.call import Answer, Call
 from bnserve.transport.channels import DirectChannel, GrpcChannel
 from bnserve.transport.dialer import Dialer
@@ -37,7 +37,7 @@ _RESENT = pb.Call(write=pb.WriteNumber(resent=True)).SerializeToString()
 
 
 class Connection:
-    """Safe to share between threads. It belongs to the process that first uses it."""
+    """Sends calls and resends them until answered. It is thread-safe, and tied to a process."""
 
     def __init__(
         self, endpoint: Endpoint, timeout: float, shared_memory: bool, dialer: Dialer | None = None
@@ -85,8 +85,8 @@ class Connection:
         except KeyboardInterrupt:
             # It may have come just before or after the pumping, and left the link taken.
             with self._lock:
-                if (link := self._link) and link.pumper == threading.get_ident():
-                    link.pumper = None
+                if (link := self._link) and link.pumping_thread == threading.get_ident():
+                    link.pumping_thread = None
                     self._detach(link, None)
             raise
 
@@ -98,7 +98,7 @@ class Connection:
         """
         link = self._link
         is_alone = not (self._awaited or (self._bypass and self._bypass._awaited))
-        if not (link and is_alone and ordering.is_quick(call)):
+        if not (link and is_alone and ordering.is_small(call)):
             self.submit(call)
         elif link := self._queue(call, will_pump=isinstance(link.channel, DirectChannel)):
             direct = link.channel if isinstance(link.channel, DirectChannel) else None
@@ -111,10 +111,14 @@ class Connection:
         awaited = self._awaited
         with self._lock:
             link = self._link
-            if not (link and link.channel is channel) or link.pumper or awaited.keys() != {id}:
+            if (
+                not (link and link.channel is channel)
+                or link.pumping_thread
+                or awaited.keys() != {id}
+            ):
                 self._changed.notify()
                 return False
-            link.pumper = threading.get_ident()
+            link.pumping_thread = threading.get_ident()
         self._pump(link, lambda: id in awaited, 0.0, is_polled=True)
         return True
 
@@ -122,7 +126,7 @@ class Connection:
         return self._awaited.get(call.id) is call
 
     def abandon(self, call: Call) -> None:
-        """Nobody will take the outcome of `call`, nor therefore release the input that it kept."""
+        """Stop waiting for `call`, and release any input that the server kept for it."""
         if self._pid != os.getpid():
             return
         if self._bypass and self._bypass.awaits(call):
@@ -141,7 +145,7 @@ class Connection:
         """Give up on `call`, and return the error to raise."""
         if self._bypass and self._bypass.awaits(call):
             return self._bypass.time_out(call)
-        address, waited = self.endpoint.address, f"{self.timeout + call.patience:g} s"
+        address, waited = self.endpoint.address, f"{self.timeout + call.extra_seconds:g} s"
         with self._lock:
             was_open = self._is_open
             self.abandon(call)
@@ -149,22 +153,24 @@ class Connection:
                 self._detach(self._link, None)  # It may be dead without knowing it.
         if was_open:
             return DeadlineExceeded(f"the server at {address} took over {waited}")
-        return Unavailable(f"no bnserve server at {address} for {waited}: {self._backoff.trouble}")
+        return Unavailable(
+            f"no bnserve server at {address} for {waited}: {self._backoff.last_error}"
+        )
 
     def allocate(self, nbytes: int) -> Array:
-        """Bytes in shared memory if there is any, where the server can read them with no copy."""
+        """Return bytes, in shared memory if possible, so that the server needs no copy."""
         self._require_same_process()
         link = self._link
         arena = link.arena if link else None
         shared = arena.allocate(nbytes) if arena else None
         return self._pool.take(nbytes) if shared is None else shared
 
-    def snapshot(self, array: Array) -> Array:
-        """A copy that stays as it is, whatever the caller does to `array`."""
+    def private_copy(self, array: Array) -> Array:
+        """Copy `array`, so that the caller may change it."""
         spec = spec_of(array)
         small = spec.nbytes <= INLINE_BYTES
         copy = spec.view(bytearray(spec.nbytes) if small else self.allocate(spec.nbytes))
-        copying.copy(copy, array)
+        placement.copy(copy, array)
         return copy
 
     def close(self) -> None:
@@ -220,16 +226,16 @@ class Connection:
             awaited[id] = call
             if (call.inputs or call.inlined > INLINE_BYTES) and ordering.is_bulky(call):
                 self._bulky.add(id)
-            if link and (link.pumper == me or (is_alone and self._is_due_a_renewal(link))):
+            if link and (link.pumping_thread == me or (is_alone and self._is_due_a_renewal(link))):
                 # In the first case a signal handler has broken into this thread's own call.
                 self._detach(link, None)
             if link and self._is_open:
                 self._enqueue(link, call)
-                if link.pumper:
+                if link.pumping_thread:
                     link.channel.wake()
                     return None
                 if is_alone and will_pump:
-                    link.pumper = me
+                    link.pumping_thread = me
                     return link
             self._changed.notify()
             return None
@@ -244,15 +250,15 @@ class Connection:
     def _is_due_a_renewal(self, link: Link) -> bool:
         return (
             time.monotonic() - link.created_at > _LINK_SECONDS
-            and bool(link.terms and link.terms.replicated)
+            and bool(link.open_reply and link.open_reply.replicated)
             and not (link.arena or link.keeps_inputs)
         )
 
     def _run(self) -> None:
-        """The connection's thread: it opens and closes links, and pumps them if no caller does."""
+        """Open and close links, and pump them if no caller does. This is the client's thread."""
         while self._retired or not self._is_closed:
             try:
-                if link := self._take_turn():
+                if link := self._claim_link():
                     self._serve(link)
             except Exception as fault:
                 with self._lock:
@@ -271,12 +277,12 @@ class Connection:
                 self._detach(link, None)
 
     def _closable(self) -> list[Link]:
-        return [link for link in self._retired.copy() if not link.pumper]
+        return [link for link in self._retired.copy() if not link.pumping_thread]
 
-    def _take_turn(self) -> Link | None:
+    def _claim_link(self) -> Link | None:
         def is_needed() -> bool:
             if link := self._link:
-                return bool(self._awaited or link.channel.is_writing) and not link.pumper
+                return bool(self._awaited or link.channel.is_writing) and not link.pumping_thread
             return bool(self._awaited) or (self._is_closed and not self._retired)
 
         with self._lock:
@@ -286,8 +292,8 @@ class Connection:
             if self._awaited and not self._link:
                 self._connect()
             link = self._link
-            if link and not link.pumper and (is_needed() or link.has_chores):
-                link.pumper = threading.get_ident()
+            if link and not link.pumping_thread and (is_needed() or link.has_releases):
+                link.pumping_thread = threading.get_ident()
                 return link
             return None
 
@@ -295,17 +301,17 @@ class Connection:
         if self._changed.wait_for(lambda: self._is_closed, self._backoff.pause):
             return
         try:
-            calls = Calls(self._awaited, self.released, self._settle, self._pool)
+            calls = Calls(self._awaited, self.released, self._complete, self._pool)
             stream, beats = GrpcChannel(self.endpoint), self._backoff.heartbeats
             self._link = Link(stream, self._dialer, calls, self._will_share, beats)
         except Error as error:
             self._fail_all(error)
 
     def _serve(self, link: Link) -> None:
-        if link.terms is not None:
+        if link.open_reply is not None:
             self._pump(link, lambda: self._awaited or link.channel.is_writing, math.inf)
             return
-        self._pump(link, lambda: link.terms is None, math.inf)
+        self._pump(link, lambda: link.open_reply is None, math.inf)
         with self._lock:
             if link is self._link:
                 self._is_open = True
@@ -323,11 +329,11 @@ class Connection:
             ending = error.copy()
         finally:
             with self._lock:
-                link.pumper = None
+                link.pumping_thread = None
                 if ending:
                     self._detach(link, ending)
-                is_owed = len(self._awaited) > is_polled or link.outbox or link.sending
-                if is_owed or link is not self._link or link.channel.is_writing:
+                has_work = len(self._awaited) > is_polled or link.outbox or link.sending
+                if has_work or link is not self._link or link.channel.is_writing:
                     self._changed.notify()
 
     def _detach(self, link: Link, error: Error | None) -> None:
@@ -344,25 +350,25 @@ class Connection:
         if had_opened and not link.has_answered:
             self._dialer.forget()
         self._backoff.note(error, link.has_answered)
-        if not retry.is_retryable(error, had_opened, link.is_refused):
+        if not retry.should_reconnect(error, had_opened, link.is_refused):
             self._fail_all(error)
         elif had_opened and self._awaited:
             largest = max(self._awaited.values(), key=lambda call: call.nbytes)
-            if refusal := self._backoff.refusal_of(largest, error):
-                self._settle(largest.id, refusal)
+            if refusal := self._backoff.body_limit_error(largest, error):
+                self._complete(largest.id, refusal)
 
     def _enqueue(self, link: Link, call: Call) -> None:
         if call.is_write:
-            if not (link.terms and link.terms.numbers_writes):
+            if not (link.open_reply and link.open_reply.numbers_writes):
                 message = "the server is older than this client, and might count a retry twice"
-                self._settle(call.id, FailedPrecondition(f"{message}: upgrade it", "OLD_SERVER"))
+                self._complete(call.id, FailedPrecondition(f"{message}: upgrade it", "OLD_SERVER"))
                 return
             if call.first_sent:
                 call.body += _RESENT
             call.first_sent = call.message.write.first_sent
         link.outbox.append(call.id)
 
-    def _settle(self, id: int, outcome: Answer | Error) -> None:
+    def _complete(self, id: int, outcome: Answer | Error) -> None:
         with self._lock:
             call = self._awaited.pop(id, None)
             self._bulky.discard(id)
@@ -372,4 +378,4 @@ class Connection:
 
     def _fail_all(self, error: Error) -> None:
         for id in list(self._awaited):
-            self._settle(id, error.copy())
+            self._complete(id, error.copy())

@@ -19,7 +19,7 @@ _logger = logging.getLogger("bnserve")
 _TCP_SECONDS = 0.4
 _UNIX_SECONDS = 5.0
 """Longer, as a Unix socket that is out of reach fails at once, and the server may be busy."""
-_MEMORY_SECONDS = 600.0
+_REDIAL_SECONDS = 600.0
 """How long a server's direct channel is not tried again once it has proved out of reach."""
 
 Dialled = tuple[socket.socket, mmap.mmap | None]
@@ -37,7 +37,7 @@ class Dialer:
         """Return how to ask for a direct channel, or None if none should be tried."""
         failed_at = self._failed_at
         if not self._endpoint.direct or (
-            failed_at and time.monotonic() - failed_at < _MEMORY_SECONDS
+            failed_at and time.monotonic() - failed_at < _REDIAL_SECONDS
         ):
             return None
         ports = [port for _, port in self._hosts]
@@ -48,7 +48,7 @@ class Dialer:
         cause: object = "the offer is not for this address"
         for offer in offers:
             deadline = time.monotonic() + (_UNIX_SECONDS if offer.unix else _TCP_SECONDS)
-            for family, place, host in self._places(offer):
+            for family, place, host in self._addresses(offer):
                 try:
                     return self._redeem(offer, family, place, host, deadline)
                 except OSError as error:
@@ -62,7 +62,7 @@ class Dialer:
         """Try again with the next link, since the last failure may have been the server's end."""
         self._failed_at = None
 
-    def _places(self, offer: pb.DirectOffer) -> Iterator[tuple[int, Any, str]]:
+    def _addresses(self, offer: pb.DirectOffer) -> Iterator[tuple[int, Any, str]]:
         """Yield (family, socket address, host). An offer can name no other host."""
         if offer.unix.startswith(UNIX_PREFIX) and channel.is_local(self._endpoint.address):
             yield socket.AF_UNIX, f"\0{offer.unix}", ""
@@ -78,16 +78,16 @@ class Dialer:
     ) -> Dialled:
         with contextlib.ExitStack() as on_failure:
             sock = on_failure.enter_context(socket.socket(family))
-            _limit(sock, deadline).connect(place)
+            _with_deadline(sock, deadline).connect(place)
             if host:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if host and self._endpoint.tls:
                 context = self._endpoint.tls.ssl_context()
                 if self._endpoint.tls.ca is None:
                     context.load_default_certs()
-                sock = context.wrap_socket(_limit(sock, deadline), server_hostname=host)
+                sock = context.wrap_socket(_with_deadline(sock, deadline), server_hostname=host)
                 on_failure.enter_context(sock)
-            _limit(sock, deadline).sendall(offer.ticket)
+            _with_deadline(sock, deadline).sendall(offer.ticket)
             if host:
                 proof, memory = sock.recv(len(offer.proof)), None
             else:
@@ -98,7 +98,7 @@ class Dialer:
         return sock, memory
 
 
-def _limit(sock: socket.socket, deadline: float) -> socket.socket:
+def _with_deadline(sock: socket.socket, deadline: float) -> socket.socket:
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError("timed out")
     sock.settimeout(seconds)

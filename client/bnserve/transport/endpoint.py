@@ -1,4 +1,4 @@
-"""Where a server is, and how to prove who we are. Files are read anew for each connection."""
+"""A server's address, and the client's credentials. Files are read anew for each link."""
 
 import json
 import os
@@ -32,7 +32,7 @@ _OPTIONS = [
 
 @dataclass(frozen=True)
 class TLS:
-    """PEM files. With no `ca`, the server must have a publicly trusted certificate."""
+    """The PEM files for TLS. With no `ca`, the server needs a publicly trusted certificate."""
 
     ca: File | None = None
     cert: File | None = None
@@ -42,7 +42,7 @@ class TLS:
     def ssl_context(self) -> ssl.SSLContext:
         """Load the files for a direct channel. Raises an error that names a bad one."""
         if (self.cert is None) != (self.key is None):
-            raise invalid("tls", "both cert and key, or neither", "only one")
+            raise InvalidArgument("tls: pass cert and key together")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             if self.ca is not None:
@@ -99,7 +99,7 @@ class Endpoint:
         except (OSError, TypeError, ValueError) as error:
             raise invalid("token", "a token, or the Path of a file of them", error) from None
         if not token:
-            raise invalid("token", "a token, or the Path of a file of them", "an empty one")
+            raise InvalidArgument("token: it is empty, or its file holds no token")
         return (("authorization", f"Bearer {token}"),)
 
     def channel(self) -> grpc.Channel:

@@ -1,4 +1,4 @@
-"""One open Stream: calls out as frames, and frames in as answers."""
+"""A link: one Stream RPC, which sends calls as frames and matches replies to them."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ from bnserve_protos.wire.buffers import BufferPool
 OPENING = 0
 """The id of the call that opens a link."""
 
-_MOST_RELEASES = 2000
+_MAX_RELEASES = 2000
 _LONGEST_WAIT = 1.0
 _USE_DIRECT = pb.StreamRequest(use_direct=True).SerializeToString()
 
@@ -32,29 +32,29 @@ class Calls(NamedTuple):
     """A call that has left this is not sent further."""
     released: deque[bytes]
     """The handles of kept inputs that the server has yet to be told to drop."""
-    settle: Callable[[int, Answer | Error], None]
+    complete: Callable[[int, Answer | Error], None]
     pool: BufferPool
 
 
 class Link:
-    """A link has no thread of its own. One thread at a time runs `pump`."""
+    """One stream to the server. It has no thread: one caller at a time runs `pump`."""
 
     def __init__(
         self, stream: GrpcChannel, dialer: Dialer, calls: Calls, shared: bool, beats: int
     ) -> None:
-        """The link ends if it waits in vain for so many `beats` of the server's heartbeat."""
+        """Start to open the link. It ends if the server misses `beats` heartbeats."""
         self.channel: Channel = stream
         self.outbox: deque[int] = deque()
         self.arena: Arena | None = None
         self.created_at = time.monotonic()
-        self.terms: pb.OpenResponse | None = None
+        self.open_reply: pb.OpenResponse | None = None
         """The server's answer to the opening call."""
         self.has_answered = self.is_refused = False
-        self.pumper: int | None = None
+        self.pumping_thread: int | None = None
         self.sending: Call | None = None
         """The call whose arrays are being read."""
-        self._stream, self._dialer, self._beats = stream, dialer, beats
-        self._awaited, self._released, self._settle, self._pool = calls
+        self._stream, self._dialer, self._heartbeats = stream, dialer, beats
+        self._awaited, self._released, self._complete, self._pool = calls
         self._placements: dict[int, Placement] = {}
         self._chunks: deque[memoryview] = deque()
         self._arriving: tuple[pb.StreamResponse, int] | None = None
@@ -65,7 +65,7 @@ class Link:
         stream.write(frames.item(pb.Call(id=OPENING, open=request).SerializeToString()))
 
     @property
-    def has_chores(self) -> bool:
+    def has_releases(self) -> bool:
         return bool(self._released or self._stream.ending or self._is_due_a_trim())
 
     @property
@@ -107,9 +107,9 @@ class Link:
 
     def _probe(self) -> None:
         """End a link whose heartbeat has stopped. Until then, write, so that a proxy notices."""
-        if not (self.terms and self.terms.heartbeat_seconds):
+        if not (self.open_reply and self.open_reply.heartbeat_seconds):
             return
-        if self._silence > self._beats * self.terms.heartbeat_seconds:
+        if self._silence > self._heartbeats * self.open_reply.heartbeat_seconds:
             raise Unavailable(f"the server has been silent for {self._silence:.0f} s", SILENT)
         if self.channel.can_write():
             self.channel.write(b"")
@@ -128,7 +128,7 @@ class Link:
             return False
         if chunks:
             channel.write(b"", chunks.popleft())
-        elif message := self._next_calls() + self._chores():
+        elif message := self._next_calls() + self._releases():
             channel.write(message, chunks.popleft() if chunks else None)
         if channel.is_writing:
             return False
@@ -164,12 +164,12 @@ class Link:
     def _is_due_a_trim(self) -> bool:
         return self.arena is not None and self.arena.is_due_a_trim
 
-    def _chores(self) -> bytes:
+    def _releases(self) -> bytes:
         if not (self._released or self._is_due_a_trim()):
             return b""
         handles = []
         with contextlib.suppress(IndexError):  # A link that is ending may take some too.
-            for _ in range(min(len(self._released), _MOST_RELEASES)):
+            for _ in range(min(len(self._released), _MAX_RELEASES)):
                 handles.append(self._released.popleft())
         self._kept.difference_update(handles)
         top = self.arena.trim() if self.arena else None
@@ -218,9 +218,9 @@ class Link:
         if kept := reply.forward.kept:
             self._kept.add(kept)
         if reply.HasField("failure"):
-            self._settle(id, errors.from_failure(reply.failure))
+            self._complete(id, errors.from_failure(reply.failure))
         elif id in self._awaited:
-            self._settle(id, Answer(reply, placement.outputs() if placement else ()))
+            self._complete(id, Answer(reply, placement.outputs() if placement else ()))
         elif kept:
             self._released.append(kept)
         if placement:
@@ -235,4 +235,4 @@ class Link:
             self.channel = DirectChannel(sock, self._stream)
             self.arena = Arena(memory) if memory else None
             self._stream.write(_USE_DIRECT)
-        self.terms = reply.open
+        self.open_reply = reply.open

@@ -17,7 +17,7 @@ def is_bulky(call: Call) -> bool:
     return call.nbytes >= _BULKY_BYTES
 
 
-def is_quick(call: Call) -> bool:
+def is_small(call: Call) -> bool:
     """Whether an event loop can move a call's tensors without being held up."""
     return not call.inputs or call.nbytes <= _QUICK_BYTES
 

@@ -1,18 +1,32 @@
-"""Where one call's large tensors are while it is on one link."""
+"""Placing a call's large tensors in shared memory or in chunks, and copying them."""
+
+import contextlib
+import functools
+import threading
+from collections import deque
+
+import numpy as np
 
 from bnserve.transport.arena import Arena, Block
 from bnserve.transport.call import Call
-from bnserve.transport.copying import copy
-from bnserve_kernels import layout
+from bnserve_kernels import layout, machine
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import Error
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.buffers import BufferPool
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec
 
+_SHARE_BYTES = 4 << 20
+"""How much of a copy repays starting a thread."""
+_MAX_THREADS = 4
+
+_cpu_count = functools.cache(machine.cpu_count)
+_copiers: set[int] = set()
+"""The threads that are in a large copy. Where there are several, the cores are busy as it is."""
+
 
 class Placement:
-    """Holds the call's places in shared memory until the reply, even if nobody waits for it."""
+    """One call's buffers on one link, held until the reply even if the call is abandoned."""
 
     chunk: memoryview
 
@@ -63,9 +77,9 @@ class Placement:
             self._arena.free(self._blocks.popitem()[1])
 
     def _buffer(self, nbytes: int, is_output: bool) -> Array:
-        landing = self._call.landing
-        if is_output and landing is not None and len(landing) == nbytes:
-            return landing
+        out_bytes = self._call.out_bytes
+        if is_output and out_bytes is not None and len(out_bytes) == nbytes:
+            return out_bytes
         return self._pool.take(nbytes)
 
     def _share(self, arena: Arena, index: int, array: Array, spec: Spec) -> int | None:
@@ -79,13 +93,42 @@ class Placement:
         return block[0]
 
     def _share_output(self, arena: Arena, nbytes: int) -> int | None:
-        landing, spare = self._call.landing, self._call.spare
-        if landing is not None and (offset := arena.offset_of(landing)) is not None:
-            self._shared_output = landing
+        out_bytes, reusable = self._call.out_bytes, self._call.reusable_input
+        if out_bytes is not None and (offset := arena.offset_of(out_bytes)) is not None:
+            self._shared_output = out_bytes
             return offset
-        if (block := self._blocks.get(spare)) is None:
+        if (block := self._blocks.get(reusable)) is None:
             if (block := arena.reserve(nbytes)) is None:
                 return None
             self._blocks[None] = block
         self._shared_output = arena.bytes[block[0] : block[0] + nbytes]
         return block[0]
+
+
+def copy(target: Array, source: Array) -> None:
+    """Copy `source` into a dense `target`, on several threads if it is large."""
+    shares = source.nbytes // _SHARE_BYTES
+    if shares < 2 or source.strides != target.strides:
+        target[...] = source
+        return
+    pieces = (np.array_split(array.ravel("K"), shares) for array in (target, source))
+    pairs, helpers = deque(zip(*pieces, strict=True)), []
+    try:
+        _copiers.add(threading.get_ident())
+        with contextlib.suppress(RuntimeError):  # No thread can be had.
+            for _ in range(min(shares, _cpu_count(), _MAX_THREADS) - len(_copiers)):
+                helper = threading.Thread(target=_copy_all, args=(pairs,), name="bnserve-copy")
+                helper.start()
+                helpers.append(helper)
+        _copy_all(pairs)
+    finally:
+        _copiers.discard(threading.get_ident())
+        pairs.clear()
+        for helper in helpers:
+            helper.join()
+
+
+def _copy_all(pairs: deque[tuple[Array, Array]]) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            np.copyto(*pairs.popleft())

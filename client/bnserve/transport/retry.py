@@ -23,11 +23,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _QUIET_SECONDS = 3.0
 """How long the server may be away before the client says so."""
 _HEARTBEATS = 10
-_MOST_RESETS = 3
-_LEAST_BODY_LIMIT = 64 << 10
+_MAX_RESETS = 3
+_MIN_BODY_LIMIT = 64 << 10
 
 
-def is_retryable(error: Error, had_opened: bool, is_refused: bool) -> bool:
+def should_reconnect(error: Error, had_opened: bool, is_refused: bool) -> bool:
     """Whether a new link may do better. `is_refused` says that the opening call itself failed."""
     if is_refused:
         return isinstance(error, Unavailable)
@@ -40,8 +40,10 @@ def is_retryable(error: Error, had_opened: bool, is_refused: bool) -> bool:
 
 
 class Backoff:
+    """Sets the pause before each new link from how the earlier ones ended."""
+
     def __init__(self, address: str) -> None:
-        self.trouble = "it has not answered"
+        self.last_error = "it has not answered"
         self.heartbeats = _HEARTBEATS
         """How many of the server's heartbeats the next link may miss."""
         self._address = address
@@ -54,8 +56,8 @@ class Backoff:
         return self._pause * random.uniform(0.5, 1)
 
     def note(self, error: Error, had_answered: bool) -> None:
-        """A link has ended with `error`. One that had answered calls is replaced at once."""
-        self.trouble, now = str(error), time.monotonic()
+        """Record that a link ended with `error`. One that had answered is replaced at once."""
+        self.last_error, now = str(error), time.monotonic()
         # A frame on a very slow network looks like silence too, and must get through in the end.
         self.heartbeats = 2 * self.heartbeats if error.reason == SILENT else _HEARTBEATS
         if had_answered:
@@ -68,15 +70,15 @@ class Backoff:
                 _logger.warning("waiting for bnserve at %s: %s", self._address, error)
                 self._warn_at = None
 
-    def refusal_of(self, call: Call, error: Error) -> Error | None:
+    def body_limit_error(self, call: Call, error: Error) -> Error | None:
         """Return the error for a large call that has met one reset of its stream after another."""
-        if type(error) is not Error or call.nbytes < _LEAST_BODY_LIMIT:
+        if type(error) is not Error or call.nbytes < _MIN_BODY_LIMIT:
             return None
         self._resets = {call.id: self._resets.get(call.id, 0) + 1}
-        if self._resets[call.id] < _MOST_RESETS:
+        if self._resets[call.id] < _MAX_RESETS:
             return None
         return ResourceExhausted(
-            f"the stream to {self._address} was reset {_MOST_RESETS} times during a call of "
+            f"the stream to {self._address} was reset {_MAX_RESETS} times during a call of "
             f"{call.nbytes} bytes ({error}). A proxy may be limiting the size of a request's body: "
             "for nginx, set client_max_body_size 0",
             "PROXY_BODY_LIMIT",

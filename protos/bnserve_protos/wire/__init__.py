@@ -1,1 +1,1 @@
-"""Turning arrays, values and errors into messages and back. Nothing here touches a socket."""
+"""What client and server share: messages for arrays, values and errors, and their framing."""

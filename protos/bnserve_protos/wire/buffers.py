@@ -17,7 +17,7 @@ _POOLED_BYTES = 256 << 10
 
 
 def lease(memory: memoryview, on_return: Callable[..., object], *arguments: Any) -> Array:
-    """`memory` as bytes. Once every view of them is gone, any thread may call `on_return`."""
+    """Wrap `memory` in an array, and call `on_return`, on any thread, once its views are gone."""
     array = np.frombuffer(memory, np.uint8)
     weakref.finalize(array, on_return, *arguments).atexit = False
     return array
@@ -32,10 +32,10 @@ def keep_chunks_on_the_heap() -> None:
 
 
 class BufferPool:
-    """Safe to share between threads."""
+    """A thread-safe pool of large buffers, which return to it when they are dropped."""
 
-    def __init__(self, most_idle_bytes: int) -> None:
-        self._most_idle_bytes = most_idle_bytes
+    def __init__(self, max_idle_bytes: int) -> None:
+        self._max_idle_bytes = max_idle_bytes
         # Appended to by finalizers, which may run anywhere and so must take no lock.
         self._idle: deque[tuple[Array, float]] = deque()
         self._lock = threading.Lock()
@@ -50,23 +50,23 @@ class BufferPool:
                     del self._idle[index]
                     break
             else:
-                self._trim(self._most_idle_bytes)
+                self._trim(self._max_idle_bytes)
                 buffer = np.empty(nbytes, np.uint8)
         return lease(buffer.data, self._give_back, buffer)
 
-    def trim(self, most_bytes: int | None = None) -> None:
-        """Free the buffers that have lain idle too long, and the oldest beyond `most_bytes`."""
+    def trim(self, max_bytes: int | None = None) -> None:
+        """Free the buffers that have lain idle too long, and the oldest beyond `max_bytes`."""
         if self._idle:
             with self._lock:
-                self._trim(self._most_idle_bytes if most_bytes is None else most_bytes)
+                self._trim(self._max_idle_bytes if max_bytes is None else max_bytes)
 
-    def _trim(self, most_bytes: int) -> None:
+    def _trim(self, max_bytes: int) -> None:
         idle = self._idle
-        excess = sum(len(idle[index][0]) for index in range(len(idle))) - most_bytes
+        excess = sum(len(idle[index][0]) for index in range(len(idle))) - max_bytes
         stale = time.monotonic() - IDLE_SECONDS
         while idle and (excess > 0 or idle[0][1] < stale):
             excess -= len(idle.popleft()[0])
 
     def _give_back(self, buffer: Array) -> None:
-        if len(buffer) <= self._most_idle_bytes:
+        if len(buffer) <= self._max_idle_bytes:
             self._idle.append((buffer, time.monotonic()))

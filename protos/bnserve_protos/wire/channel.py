@@ -1,4 +1,4 @@
-"""What a client's channel and the server must agree on."""
+"""The gRPC options and address parsing that client and server share."""
 
 import codecs
 import ipaddress

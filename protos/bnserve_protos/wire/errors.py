@@ -45,7 +45,7 @@ def from_failure(failure: pb.Failure) -> Error:
 
 
 def to_status(error: Error) -> Any:
-    """The status that ends an RPC, with the reason in a google.rpc.ErrorInfo."""
+    """Return the gRPC status for `error`, with its reason in a google.rpc.ErrorInfo."""
     status = status_pb2.Status(
         code=code_of(error).value[0], message=str(error)[:_STATUS_CHARACTERS]
     )
@@ -54,7 +54,7 @@ def to_status(error: Error) -> Any:
 
 
 def from_status(code: int, message: str, trailers: Any) -> Error:
-    """The error of an RPC that ended with a status other than OK."""
+    """Return the error of an RPC that ended with a status other than OK."""
     info = error_details_pb2.ErrorInfo()
     status = status_pb2.Status.FromString(
         dict(tuple(trailers or ())).get("grpc-status-details-bin", b"")

@@ -17,7 +17,7 @@ from bnserve_protos import v1 as pb
 CHUNK_BYTES = 1 << 20
 """The most that a gRPC message carries of an attachment."""
 BATCH_BYTES = 60 << 10
-"""Of small calls or replies in a frame: enough to spread its cost, yet keep both ends busy."""
+"""The most bytes of small calls in a frame: enough to spread its cost, yet keep both ends busy."""
 
 _CHUNK_TAG = b"\x0a"
 _ITEM_TAG = b"\x12"
@@ -27,7 +27,7 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 
 def item(message: bytes) -> bytes:
-    """A serialized Call or Reply as a part of a frame."""
+    """Wrap a serialized Call or Reply as a part of a frame."""
     return b"".join((_ITEM_TAG, _varint(len(message)), message))
 
 
@@ -70,7 +70,7 @@ def _varint(value: int) -> bytes:
 
 
 def _leading_chunk(data: bytes) -> tuple[int, int]:
-    """Where the chunk lies if the frame starts with a whole one, and otherwise (0, 0)."""
+    """Return the bounds of the frame's leading chunk if that is whole, or else (0, 0)."""
     if data[:1] == _CHUNK_TAG:
         length = 0
         for place, digit in enumerate(data[1:6]):

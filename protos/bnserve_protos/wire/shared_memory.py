@@ -18,7 +18,7 @@ _SEALS = _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW
 
 
 class Segment:
-    """The server's side. The mapping outlives `close` for as long as any view of it does."""
+    """The server's sealed memfd. Its mapping outlives `close` while any view of it does."""
 
     def __init__(self, size: int) -> None:
         self.fd = _memfd_create()

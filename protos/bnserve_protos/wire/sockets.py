@@ -19,7 +19,7 @@ UNIX_PREFIX = "bnserve-"
 """How the name of a server's abstract Unix socket starts."""
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
-_LEAST_READ, _MOST_READ = 16 << 10, 256 << 10
+_MIN_READ, _MAX_READ = 16 << 10, 256 << 10
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -30,7 +30,7 @@ class FrameSocket:
     """
 
     def __init__(self, sock: socket.socket, check_size: Callable[[int], object] = int) -> None:
-        """`check_size` sees the size of each frame before that is read, and may raise."""
+        """Wrap `sock`. `check_size` sees each frame's size before it is read, and may raise."""
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -51,7 +51,7 @@ class FrameSocket:
 
     def fill(self) -> None:
         """Buffer some of what the socket holds, for `read_message`."""
-        wanted = min(max(self._missing, self.chunk_left, _LEAST_READ), _MOST_READ)
+        wanted = min(max(self._missing, self.chunk_left, _MIN_READ), _MAX_READ)
         try:
             data = self._socket.recv(wanted)
         except WOULD_BLOCK:
@@ -83,7 +83,7 @@ class FrameSocket:
         return message
 
     def read_chunk(self, into: memoryview) -> bool:
-        """Read on into the place of the whole chunk, and return whether that is now complete."""
+        """Read more of the chunk `into` its buffer, and return whether it is complete."""
         if buffered := min(len(self._buffer), self.chunk_left):
             start = len(into) - self.chunk_left
             into[start : start + buffered] = self._buffer[:buffered]

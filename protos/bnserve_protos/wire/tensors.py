@@ -23,7 +23,7 @@ _DTYPES = {int(code): dtype for dtype, code in _CODES.items()}
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """A dense tensor without its elements. Equal specs are usually the same cached object."""
+    """A dense tensor's dtype, shape and axis order. Equal specs are usually one cached object."""
 
     dtype: DType
     shape: Shape
@@ -52,7 +52,7 @@ class Spec:
 
     @functools.cached_property
     def result(self) -> "Spec":
-        """The y or dx of this x."""
+        """The spec of this x's y or dx."""
         dtype = result_dtype(self.dtype)
         return self if dtype == self.dtype else Spec(dtype, self.shape, self.order)
 
@@ -70,13 +70,13 @@ class Spec:
         return np.ndarray(self.shape, self.dtype, buffer, 0, self.strides)
 
     def raw(self, array: Array) -> Array:
-        """The bytes of `array` in this spec's order: a view if it is dense, or else a copy."""
+        """Return the bytes of `array` in this order: a view if it is dense, or else a copy."""
         walked = array if self.row_major else array.transpose(self.order)
         return np.ascontiguousarray(walked).reshape(-1).view(np.uint8)
 
 
 def spec_of(array: Array) -> Spec:
-    """How `array` travels: dense, in its own memory order."""
+    """Return the spec that `array` is sent with: dense, in its own memory order."""
     return _spec_of(array.dtype, array.shape, array.strides)
 
 
@@ -86,7 +86,7 @@ def _spec_of(dtype: DType, shape: Shape, strides: Shape) -> Spec:
 
 
 def described(name: str, message: pb.Tensor) -> Spec:
-    """What `message` says of itself, checked."""
+    """Check a Tensor message's header, and return its spec."""
     shape, order = message.shape, message.order
     if len(shape) > MAX_RANK or len(order) > MAX_RANK:
         raise invalid(name, f"rank ≤ {MAX_RANK}", f"rank {max(len(shape), len(order))}")

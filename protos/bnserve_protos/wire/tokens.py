@@ -6,7 +6,7 @@ _TOKEN = re.compile(r"[!-~]+")
 
 
 def tokens_in(file: bytes) -> list[str]:
-    """One token a line. Blank lines, and lines that start with #, are passed over."""
+    """Return a file's tokens, one a line. Blank lines and # comments are skipped."""
     lines = [line.strip() for line in file.decode("utf-8-sig", errors="replace").splitlines()]
     for number, line in enumerate(lines, start=1):
         if line and not line.startswith("#") and not is_token(line):

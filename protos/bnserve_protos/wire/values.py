@@ -63,7 +63,7 @@ def put_moments(writer: Writer, message: pb.Moments, moments: Moments) -> None:
 
 
 def take_moments(reader: Reader, message: pb.Moments, channels: Shape) -> Moments:
-    """The variance is a copy, which cannot turn negative in shared memory once it is checked."""
+    """Read moments. The variance is copied, so that it cannot turn negative once checked."""
     mean = reader.vector("mean", message.mean, channels)
     variance = reader.vector("variance", message.variance, channels).copy()
     checks.not_negative("variance", variance)
@@ -107,13 +107,13 @@ def take_choices(message: pb.Settings) -> Choices:
 
 
 def choices_of(settings: Settings) -> Choices:
-    """The choices that create exactly `settings`."""
+    """Return the choices that create exactly `settings`."""
     fields = ((field.name, getattr(settings, field.name)) for field in dataclasses.fields(settings))
     return {name: value for name, value in fields if value is not None}
 
 
 def take_settings(message: pb.Settings) -> Settings:
-    """The whole settings that a server wrote."""
+    """Read the complete settings that a server wrote."""
     fields = _settings_fields(message)
     fields.setdefault("axes", None)
     return Settings(**fields)
@@ -149,7 +149,7 @@ def put_fields(writer: Writer, message: pb.State, fields: Fields) -> None:
 
 
 def take_fields(reader: Reader, message: pb.State) -> Fields:
-    """The fields that are set, but for the version, which is never a caller's to assign."""
+    """Read the fields that are set, except the version, which no caller may assign."""
     fields = {field.name: value for field, value in message.ListFields()}
     fields.pop("version", None)
     for name in fields.keys() & VECTORS:
@@ -160,7 +160,7 @@ def take_fields(reader: Reader, message: pb.State) -> Fields:
 
 
 def put_summary(writer: Writer, message: pb.Session, record: Record) -> None:
-    """A session without its four vectors."""
+    """Write a session without its four vectors."""
     state = record.state
     message.model, message.layer, message.id = record.model, record.layer, record.id
     message.frozen, message.written_at = record.frozen, record.written_at
@@ -178,7 +178,7 @@ def put_record(writer: Writer, message: pb.Session, record: Record) -> None:
 
 
 def take_record(reader: Reader, message: pb.Session, vectors: Fields | None = None) -> Record:
-    """The session in `message`, which is whole unless `vectors` are given."""
+    """Read a session, whose vectors are in `message` unless they are given."""
     fields = take_fields(reader, message.state) | (vectors or {})
     return Record(
         message.model,
