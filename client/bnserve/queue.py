@@ -5,10 +5,12 @@ can be used from a signal handler or a finalizer, and Ctrl-C never lands in the 
 A write keeps its number until it is answered, so it counts once however long the server is away.
 """
 
+import atexit
 import contextlib
 import itertools
 import logging
 import math
+import multiprocessing.util
 import os
 import secrets
 import threading
@@ -19,7 +21,6 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol, runtime_checkable
 
 from bnserve.drivers import resume, threads
-from bnserve.exits import at_exit
 from bnserve.transport.call import DONE, Call, Plan, T
 from bnserve.transport.connection import Connection
 from bnserve_kernels.errors import (
@@ -317,6 +318,31 @@ def _disown_all() -> None:
     _RUNNING.clear()
 
 
+def _at_exit(function: Callable[[], None]) -> None:
+    """Run `function` at the exit of this process or a child, once its other threads have ended."""
+    atexit.register(function)
+    _in_child(function)
+    # A forked child starts with no finalizers.
+    multiprocessing.util.register_after_fork(function, _in_child)
+
+
+def _in_child(function: Callable[[], None]) -> None:
+    """Register a finalizer, as a child runs no `atexit` hook. It runs before threads are joined."""
+    multiprocessing.util.Finalize(None, _start_last_thread, (function,), exitpriority=0)
+
+
+def _start_last_thread(function: Callable[[], None]) -> None:
+    if multiprocessing.parent_process():
+        threading.Thread(target=_after_threads, args=(function,), name="bnserve-exit").start()
+
+
+def _after_threads(function: Callable[[], None]) -> None:
+    for thread in threading.enumerate():
+        if not thread.daemon and thread.name != "bnserve-exit":
+            thread.join()
+    function()
+
+
 _RUNNING: set[WriteQueue] = set()
-at_exit(_close_all)
+_at_exit(_close_all)
 os.register_at_fork(after_in_child=_disown_all)

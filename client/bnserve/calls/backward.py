@@ -113,11 +113,7 @@ def _backward(call: Call, spec: Spec, x: Array, dy: Array, out: Array | None) ->
     call.expect(spec.result, out, x, dy, reuse=dy.nbytes > INLINE_BYTES)
     answer = yield call
     response = answer.reply.backward
-    names = (
-        ("dscale", "dbias")
-        if call.message.backward.training
-        else ("dscale", "dbias", "dmean", "dvariance")
-    )
+    names = ["dscale", "dbias"] + ([] if call.message.backward.training else ["dmean", "dvariance"])
     vector = tensors.described("dscale", response.dscale)
     vectors = (answer.take(name, getattr(response, name), vector) for name in names)
     return Gradients(answer.output(response.dx, spec.result, out), *vectors)

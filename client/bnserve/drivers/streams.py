@@ -30,7 +30,7 @@ _DROPPED = "a stream was dropped with batches that may not have counted: %s"
 
 
 def _slots(call: Call) -> int:
-    """Return how much of the window a call takes."""
+    """Return the slots of the window that a call takes."""
     return min(1 + (call.nbytes + call.receipt_bytes) // _SLOT_BYTES, _WINDOW - 1)
 
 

@@ -84,11 +84,9 @@ class Replica:
             record = view.record
             if record.settings.averaging != "pooled":
                 return None
-            both = (
-                "frozen"
-                if record.frozen
-                else pooling.add(state, record.settings, view.added, batch)
-            )
+            if record.frozen:
+                return state, "frozen"
+            both = pooling.add(state, record.settings, view.added, batch)
             if isinstance(both, str):
                 return state, both
             if self.swap(view, View(record, view.sent, both[1], view.batches + 1, both[0], None)):

@@ -52,10 +52,8 @@ def forward(
         options: tuple[object, ...] = scale, bias, axes, mask, sync, request_id, out
         if all(option is None for option in options) and (result := _sample(self, x)):
             return result
-    mode, keep = (
-        step.Mode.of(training, update, sync is not None),
-        training if keep is None else keep,
-    )
+    mode = step.Mode.of(training, update, sync is not None)
+    keep = training if keep is None else keep
     view, state = yield from self.current()
     if not (state.primed or mode.training or mode.commits):
         yield from self.refreshing()

@@ -6,10 +6,10 @@ function                the autograd function, over these back ends:
   kernels                 our CPU and CUDA kernels, on torch's memory
   remote, synced          the server's kernels; ranks that normalize as one batch
   operators               torch's own operators, for tracing and for other devices
-binding, net            what the user's acts may write: for one layer; for a whole net
+binding, net            keeping buffers and sessions in step: for one layer; for a whole net
 buffers, fields         a layer's tensors, as the tracking code and as a session see them
 replica                 the sessions' copy in this process, which the client's queue flushes
-internals               all that leans on torch's private parts
+internals               torch's private APIs
 """
 
 from bnserve.torch.conversion import convert, pull, push, recalibrate, revert

@@ -1,4 +1,4 @@
-"""The tie between one layer and its session.
+"""Binding one layer to its session.
 
 The replica holds the statistics in float64, and the buffers hold them in their own dtype. Any other
 value in a buffer is the user's edit: the net uses it at once, nothing overwrites it, and it

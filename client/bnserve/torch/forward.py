@@ -22,12 +22,8 @@ def eager(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
         weight, bias = parameters["weight"], parameters["bias"]
         mean, variance = held["running_mean"], held["running_var"]
     except KeyError:  # Pruning and parametrizations compute a weight.
-        weight, bias, mean, variance = (
-            layer.weight,
-            layer.bias,
-            layer.running_mean,
-            layer.running_var,
-        )
+        weight, bias = layer.weight, layer.bias
+        mean, variance = layer.running_mean, layer.running_var
     if mean is not own.mean or variance is not own.variance:
         return _plain(layer, binding, x)
     training, epsilon = layer.training or mean is None, layer.eps

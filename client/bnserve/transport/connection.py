@@ -37,7 +37,7 @@ _RESENT = pb.Call(write=pb.WriteNumber(resent=True)).SerializeToString()
 
 
 class Connection:
-    """Sends calls and resends them until answered. It is thread-safe, and tied to a process."""
+    """Sends calls and resends them until answered. Threads of one process may share it."""
 
     def __init__(
         self, endpoint: Endpoint, timeout: float, shared_memory: bool, dialer: Dialer | None = None
@@ -85,8 +85,8 @@ class Connection:
         except KeyboardInterrupt:
             # It may have come just before or after the pumping, and left the link taken.
             with self._lock:
-                if (link := self._link) and link.pumping_thread == threading.get_ident():
-                    link.pumping_thread = None
+                if (link := self._link) and link.io_thread == threading.get_ident():
+                    link.io_thread = None
                     self._detach(link, None)
             raise
 
@@ -111,14 +111,10 @@ class Connection:
         awaited = self._awaited
         with self._lock:
             link = self._link
-            if (
-                not (link and link.channel is channel)
-                or link.pumping_thread
-                or awaited.keys() != {id}
-            ):
+            if not (link and link.channel is channel) or link.io_thread or awaited.keys() != {id}:
                 self._changed.notify()
                 return False
-            link.pumping_thread = threading.get_ident()
+            link.io_thread = threading.get_ident()
         self._pump(link, lambda: id in awaited, 0.0, is_polled=True)
         return True
 
@@ -153,9 +149,8 @@ class Connection:
                 self._detach(self._link, None)  # It may be dead without knowing it.
         if was_open:
             return DeadlineExceeded(f"the server at {address} took over {waited}")
-        return Unavailable(
-            f"no bnserve server at {address} for {waited}: {self._backoff.last_error}"
-        )
+        cause = self._backoff.last_error
+        return Unavailable(f"no bnserve server at {address} for {waited}: {cause}")
 
     def allocate(self, nbytes: int) -> Array:
         """Return bytes, in shared memory if possible, so that the server needs no copy."""
@@ -226,16 +221,16 @@ class Connection:
             awaited[id] = call
             if (call.inputs or call.inlined > INLINE_BYTES) and ordering.is_bulky(call):
                 self._bulky.add(id)
-            if link and (link.pumping_thread == me or (is_alone and self._is_due_a_renewal(link))):
+            if link and (link.io_thread == me or (is_alone and self._is_due_a_renewal(link))):
                 # In the first case a signal handler has broken into this thread's own call.
                 self._detach(link, None)
             if link and self._is_open:
                 self._enqueue(link, call)
-                if link.pumping_thread:
+                if link.io_thread:
                     link.channel.wake()
                     return None
                 if is_alone and will_pump:
-                    link.pumping_thread = me
+                    link.io_thread = me
                     return link
             self._changed.notify()
             return None
@@ -277,12 +272,12 @@ class Connection:
                 self._detach(link, None)
 
     def _closable(self) -> list[Link]:
-        return [link for link in self._retired.copy() if not link.pumping_thread]
+        return [link for link in self._retired.copy() if not link.io_thread]
 
     def _claim_link(self) -> Link | None:
         def is_needed() -> bool:
             if link := self._link:
-                return bool(self._awaited or link.channel.is_writing) and not link.pumping_thread
+                return bool(self._awaited or link.channel.is_writing) and not link.io_thread
             return bool(self._awaited) or (self._is_closed and not self._retired)
 
         with self._lock:
@@ -292,8 +287,8 @@ class Connection:
             if self._awaited and not self._link:
                 self._connect()
             link = self._link
-            if link and not link.pumping_thread and (is_needed() or link.has_releases):
-                link.pumping_thread = threading.get_ident()
+            if link and not link.io_thread and (is_needed() or link.has_releases):
+                link.io_thread = threading.get_ident()
                 return link
             return None
 
@@ -329,7 +324,7 @@ class Connection:
             ending = error.copy()
         finally:
             with self._lock:
-                link.pumping_thread = None
+                link.io_thread = None
                 if ending:
                     self._detach(link, ending)
                 has_work = len(self._awaited) > is_polled or link.outbox or link.sending

@@ -87,14 +87,10 @@ class Endpoint:
             self.tls.ssl_context()
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        if self.token is None:
+        if (given := self.token) is None:
             return ()
         try:
-            file = (
-                self.token.encode()
-                if isinstance(self.token, str)
-                else Path(self.token).read_bytes()
-            )
+            file = given.encode() if isinstance(given, str) else Path(given).read_bytes()
             token, *_ = tokens.tokens_in(file) or [""]
         except (OSError, TypeError, ValueError) as error:
             raise invalid("token", "a token, or the Path of a file of them", error) from None

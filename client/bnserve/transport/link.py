@@ -50,7 +50,8 @@ class Link:
         self.open_reply: pb.OpenResponse | None = None
         """The server's answer to the opening call."""
         self.has_answered = self.is_refused = False
-        self.pumping_thread: int | None = None
+        self.io_thread: int | None = None
+        """The thread that is running `pump`. The connection sets it, under its lock."""
         self.sending: Call | None = None
         """The call whose arrays are being read."""
         self._stream, self._dialer, self._heartbeats = stream, dialer, beats

@@ -17,7 +17,7 @@ from bnserve_protos import v1 as pb
 CHUNK_BYTES = 1 << 20
 """The most that a gRPC message carries of an attachment."""
 BATCH_BYTES = 60 << 10
-"""The most bytes of small calls in a frame: enough to spread its cost, yet keep both ends busy."""
+"""The most bytes of small calls or replies in one frame. More would leave the peer idle."""
 
 _CHUNK_TAG = b"\x0a"
 _ITEM_TAG = b"\x12"
