@@ -126,7 +126,9 @@ def test_an_offer_cannot_send_a_client_elsewhere():
 
     def places(address, **offer):
         endpoint = bnserve.connect(address).connection.endpoint
-        return [place for _, place, _ in dialer.Dialer(endpoint)._places(pb.DirectOffer(**offer))]
+        return [
+            place for _, place, _ in dialer.Dialer(endpoint)._addresses(pb.DirectOffer(**offer))
+        ]
 
     assert places("192.0.2.1:1", port=7) == [("192.0.2.1", 7)]
     assert places("192.0.2.1:1", unix="bnserve-a") == []
