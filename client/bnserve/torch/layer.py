@@ -169,7 +169,7 @@ def _plain_class(kind: type[Any]) -> type[Any]:
 def _refuse_to_send(_: Served) -> NoReturn:
     raise FailedPrecondition(
         "a converted net cannot be sent to another process, where it would lose its sessions: "
-        "convert it there (with Lightning, in setup()), or send a copy.deepcopy of it"
+        "convert it there (with Lightning, in on_fit_start), or send a copy.deepcopy of it"
     )
 
 
