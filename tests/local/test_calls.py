@@ -163,6 +163,7 @@ def test_inference_is_refused_until_someone_primes_the_session(client, model):
         ("bias", {"bias": [1, 2]}),
         ("mask", {"mask": MASK[:2]}),
         ("axes", {"axes": 7}),
+        ("keep", {"keep": "sever"}),
         ("out", {"out": np.empty(X.shape)}),
         ("sync", {"update": False, "sync": bnserve.Sync("job", 0, 0, 1)}),
     ],

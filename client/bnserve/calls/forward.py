@@ -19,7 +19,6 @@ from bnserve.transport.connection import Connection
 from bnserve_kernels import checks, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.conventions import flag
 from bnserve_kernels.errors import InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors, values
@@ -83,7 +82,7 @@ def session_forward(
     if sync is not None:
         put_sync(call, request.sync, sync, self.connection)
     inputs = _put_inputs(
-        self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
+        self.connection, call, x, scale, bias, axes, mask, checked_keep(keep, training), out
     )
     answer = yield from resend_if_evicted(call)
 
@@ -94,6 +93,13 @@ def session_forward(
     elif is_plain and scale is None and result.saved and result.saved.statistics is not known:
         self.last_inference = Inference(sample, result.version, result.saved.statistics)
     return result
+
+
+def checked_keep(keep: Keep | None, training: bool) -> Keep:
+    """Check the argument `keep`, which follows `training` if it is None."""
+    if keep not in (None, True, False, "server"):
+        raise invalid("keep", 'True, False or "server"', repr(keep))
+    return keep if keep == "server" else bool(training if keep is None else keep)
 
 
 def batch_options(index: int, options: StreamOptions) -> StreamOptions:
@@ -113,12 +119,11 @@ def streamed_forward(
 ) -> Plan[Result]:
     """Start batch `index` of a stream, whose source may then reuse its buffer."""
     options = batch_options(index, options)
-    x, keep = as_array("x", x), options.get("keep")
+    x, keep = as_array("x", x), checked_keep(options.get("keep"), options.get("training", False))
     if options.get("training") or options.get("update"):
         # The server would refuse a misshapen batch too, but only once later ones were on their way.
         self.settings.layout_for(x, options.get("axes"))
-    is_kept = keep != "server" and (options.get("training") if keep is None else keep)
-    if x.nbytes > INLINE_BYTES and not is_kept:
+    if x.nbytes > INLINE_BYTES and keep is not True:
         x = self.connection.private_copy(x)
     return session_forward(self, x, **options)
 
@@ -149,7 +154,7 @@ def forward(
     put_tensors(call, request, mean=mean, variance=variance)
     training = mean is None
     inputs = _put_inputs(
-        self.connection, call, x, scale, bias, axes, mask, training if keep is None else keep, out
+        self.connection, call, x, scale, bias, axes, mask, checked_keep(keep, training), out
     )
     return _result(self.connection, (yield call), inputs, out, None, training, None)
 
@@ -177,7 +182,7 @@ def _put_inputs(
     copy = None
     if keep:
         request.keep = True
-        copy = connection.private_copy(x) if keep != "server" and flag("keep", keep) else None
+        copy = connection.private_copy(x) if keep != "server" else None
     call.put(request.x, x if copy is None else copy)  # Last: the server starts on it as it arrives.
     call.expect(spec.result, out, x, reuse=not keep)
     return spec, scale, mask, copy

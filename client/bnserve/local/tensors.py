@@ -9,7 +9,7 @@ import numpy as np
 
 import bnserve_kernels as kernels
 from bnserve.calls.backward import saved_input
-from bnserve.calls.forward import Keep
+from bnserve.calls.forward import Keep, checked_keep
 from bnserve.calls.requests import resend_if_evicted
 from bnserve.calls.sessions import MOMENTS_ALONE, merge, observation
 from bnserve.local.handle import LocalHandle
@@ -53,7 +53,7 @@ def forward(
         if all(option is None for option in options) and (result := _sample(self, x)):
             return result
     mode = step.Mode.of(training, update, sync is not None)
-    keep = training if keep is None else keep
+    keep = checked_keep(keep, training)
     view, state = yield from self.current()
     if not (state.primed or mode.training or mode.commits):
         yield from self.refreshing()
@@ -68,7 +68,7 @@ def forward(
     if out is not None:
         checks.out(out, x.shape, layout.result_dtype)
     kept = None
-    if keep and keep != "server":
+    if keep is True:
         kept = spec.view(np.empty(spec.nbytes, np.uint8))
         np.copyto(kept, x)
         x = kept
