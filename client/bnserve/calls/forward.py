@@ -19,7 +19,7 @@ from bnserve.transport.connection import Connection
 from bnserve_kernels import checks, step
 from bnserve_kernels.arrays import Array, TensorLike, as_array
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.errors import InvalidArgument
+from bnserve_kernels.errors import InvalidArgument, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import tensors, values
 from bnserve_protos.wire.tensors import INLINE_BYTES
