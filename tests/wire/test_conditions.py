@@ -19,6 +19,7 @@ from bnserve.transport import arena, connection, retry
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import buffers, values
 from bnserve_server.rpc import stream
+from bnserve_server.state.sessions import Sessions
 from testing.certificates import Authority
 from testing.faults import bad_clients, raw
 from testing.faults.proxy import Proxy
@@ -139,6 +140,25 @@ def test_a_waiting_call_hears_heartbeats_and_a_drain_is_announced(tmp_path, monk
         assert [next(waiting.rpc).heartbeat for _ in range(2)] == [True, True]
     with channel, waiting:
         assert next(f for f in waiting.rpc if not f.heartbeat).ending.reason == "SHUTTING_DOWN"
+
+
+def test_a_repeated_inference_hears_heartbeats_while_the_store_is_slow(embed, monkeypatch):
+    monkeypatch.setattr(stream, "_HEARTBEAT_SECONDS", 0.05)
+    server, find = embed(), Sessions.find
+
+    async def find_slowly(sessions, ref):
+        await asyncio.sleep(0.5)
+        return await find(sessions, ref)
+
+    with bnserve.connect(server.address) as client:
+        client.session("m", channels=1).observe(X)
+    forward = {"session": {"model": "m"}, "x": raw.inline(X), "known_version": 1}
+    with raw.channel(server) as channel, raw.RawStream(channel) as caller:
+        caller.ask(pb.Call(open={"heartbeat": True}))
+        assert caller.ask(pb.Call(id=1, forward=forward)).HasField("forward")
+        monkeypatch.setattr(Sessions, "find", find_slowly)
+        caller.send(pb.Call(id=2, forward=forward))
+        assert all(next(caller.rpc).heartbeat for _ in range(2))
 
 
 def test_thousands_of_unary_calls_at_once_are_served(server):

@@ -64,6 +64,8 @@ class Stream:
         self._direct: DirectChannel | None = None
         self._heartbeat: asyncio.TimerHandle | None = None
         self._writable = self._draining = self._wants_heartbeat = False
+        self._is_starting = False
+        """Whether a call is being started. One on the fast path is never among `unanswered`."""
         self._turn_ends = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -95,6 +97,9 @@ class Stream:
                 if self._draining or self._ended.done():
                     return
                 call, field = calls[started], calls[started].WhichOneof("request") or ""
+                self._is_starting = True
+                if self._wants_heartbeat and self._heartbeat is None:
+                    self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_beat)
                 is_repeat = field == "forward" and call.forward.HasField("known_version")
                 if is_repeat and (count := await self._fast.answer(state, calls, started)):
                     started += count
@@ -103,6 +108,7 @@ class Stream:
                     reply = await self._start(call, field, is_last=started == len(calls))
                     if is_repeat and reply.message.HasField("forward"):
                         await self._fast.learn(reply.call, call.forward, reply.message.forward)
+                self._is_starting = False
                 if started < len(calls):
                     await self._yield_to_others()
             # A direct channel waits for the event loop whenever its buffer is empty.
@@ -141,8 +147,6 @@ class Stream:
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
         call = StreamCall(self._state, message, is_last, self._writable)
         reply = Reply(self._state, call, method, message.id)
-        if self._wants_heartbeat and self._heartbeat is None:
-            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
         try:
             if method:
                 response = getattr(reply.message, field)
@@ -199,13 +203,13 @@ class Stream:
         while self._offers:
             self._listener.withdraw(self._offers.pop().ticket)
 
-    def _send_heartbeat(self) -> None:
+    def _send_beat(self) -> None:
         """Show a waiting client that the server is there, as gRPC's pings stop at a proxy."""
         self._heartbeat = None
-        if self._state.unanswered:
+        if self._is_starting or self._state.unanswered:
             if not self._state.outbox.unsent_bytes:
                 self._state.outbox.add(_HEARTBEAT, flush=True)
-            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
+            self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_beat)
 
     async def _send_status(self, error: Error) -> None:
         """Send the status in a last frame too, as a proxy may hold back the trailers."""
