@@ -18,7 +18,7 @@ import bnserve_server
 from bnserve.transport import arena, connection, retry
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import buffers, values
-from bnserve_server.rpc import stream
+from bnserve_server.rpc import admission, stream
 from bnserve_server.state.sessions import Sessions
 from testing.certificates import Authority
 from testing.faults import bad_clients, raw
@@ -159,6 +159,22 @@ def test_a_repeated_inference_hears_heartbeats_while_the_store_is_slow(embed, mo
         monkeypatch.setattr(Sessions, "find", find_slowly)
         caller.send(pb.Call(id=2, forward=forward))
         assert all(next(caller.rpc).heartbeat for _ in range(2))
+
+
+def test_a_stream_that_opens_as_the_drain_begins_does_not_hold_it_up(tmp_path, monkeypatch):
+    is_opening, send_headers = threading.Event(), admission.send_headers
+
+    async def send_slowly(context):
+        is_opening.set()
+        await asyncio.sleep(0.3)
+        await send_headers(context)
+
+    monkeypatch.setattr(admission, "send_headers", send_slowly)
+    with bnserve_server.serve(tmp_path / "store", device="cpu", drain_seconds=2) as server:
+        late = raw.RawStream(channel := raw.channel(server))
+        assert is_opening.wait(10)
+    with channel, late:
+        assert late.ending() == (grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
 
 def test_thousands_of_unary_calls_at_once_are_served(server):

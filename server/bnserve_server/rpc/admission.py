@@ -51,7 +51,8 @@ class Admission:
                     await self.warm.wait()
                     if labels[0] == "bidi_stream":
                         await send_headers(context)
-                    error = await serve(context)
+                    # A stream that began after `close` would never be told to drain.
+                    error = shutting_down() if self._closed else await serve(context)
                 code = errors.code_of(error) if error else grpc.StatusCode.OK
             finally:
                 metrics.streams[()] -= 1
