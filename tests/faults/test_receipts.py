@@ -113,11 +113,16 @@ def test_request_ids_are_refused_while_they_fill_the_limit_and_other_writes_go_o
     server = start_server(max_receipt_bytes=1 << 20, retention_seconds=600)
     with server.connect() as client:
         bn = client.session("m", channels=1)
+        early = {"request_id": "early"}, {"sync": bnserve.Sync("job", 0, 0, 1)}
+        versions = [bn.observe(X, **options).version for options in early]
         with pytest.raises(bnserve.ResourceExhausted, match="--max-receipt-bytes"):
             for _ in bn.stream([X] * 5000, training=True, request_id="x" * 250):
                 pass
         version = bn.state().version
         assert bn.observe(X).version > version > 1500
+        assert [bn.observe(X, **options).version for options in early] == versions
+        with pytest.raises(bnserve.ResourceExhausted, match="--max-receipt-bytes"):
+            bn.observe(X, sync=bnserve.Sync("job", 1, 0, 1))
 
 
 def test_a_series_takes_its_batches_in_order_and_ends_with_its_session(client, model):

@@ -18,7 +18,7 @@ import numpy as np
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Array, Vector
-from bnserve_kernels.errors import Conflict, FailedPrecondition, Unavailable, invalid
+from bnserve_kernels.errors import Conflict, Error, FailedPrecondition, Unavailable, invalid
 from bnserve_kernels.results import GradientSums, Moments
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.values import Record
@@ -82,6 +82,8 @@ class WriteId:
     digest: bytes = b""
     series: Series | None = None
     stored_bytes: int = 0
+    refusal: Error | None = None
+    """What to raise if the write is new, as the receipts are at their limit."""
 
     def find_receipt(self, transaction: Transaction) -> Receipt | None:
         """Return the receipt if this write is a retry. That of a series' old batch is empty."""
@@ -94,6 +96,8 @@ class WriteId:
             receipt = Receipt(b"", b"")
         if receipt:
             self._record_numbered(transaction, receipt.answer, receipt.details)
+        elif self.refusal:
+            raise self.refusal
         return receipt
 
     def record(
@@ -157,18 +161,19 @@ class Receipts:
         write = WriteId(number or pb.WriteNumber(writer=self._writer), series=series)
         if request_id:
             limits.name(self._config, "request_id", request_id)
-            self.require_capacity()
+            write.refusal = self.refusal()
             suffix = f"/{series.sequence}" if series else ""
             write.key = "\0".join([*name, request_id + suffix]).encode()
             write.digest = digest()
         return write
 
-    def require_capacity(self) -> None:
-        """Raise unless the store can take one more receipt that lasts for the retention."""
-        if self._is_full:
-            if time.monotonic() - self._trimmed_at > _FULL_RECHECK_SECONDS:
-                self._trim()
-            raise limits.exceeded(self._config, "max_receipt_bytes", "the size of recent receipts")
+    def refusal(self) -> Error | None:
+        """Return the error for a new request id or round, if receipts are at their limit."""
+        if not self._is_full:
+            return None
+        if time.monotonic() - self._trimmed_at > _FULL_RECHECK_SECONDS:
+            self._trim()
+        return limits.exceeded(self._config, "max_receipt_bytes", "the size of recent receipts")
 
     def submit(
         self, write: WriteId, run: Callable[[Transaction], T], models: Collection[str]

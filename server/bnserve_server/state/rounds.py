@@ -17,7 +17,7 @@ import numpy as np
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import Shape
-from bnserve_kernels.errors import Conflict, DeadlineExceeded, invalid
+from bnserve_kernels.errors import Conflict, DeadlineExceeded, Error, invalid
 from bnserve_kernels.results import Count, GradientSums, Moments
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
@@ -65,14 +65,16 @@ class Rounds:
         and `restore` reads those back.
         """
         self._check(sync, shard.count)
-        self._receipts.require_capacity()
+        refusal = self._receipts.refusal()
         key = ROUND + f"{session.id}\0{sync.group}\0{sync.round}\0{type(shard).__name__}".encode()
         finished = self._waiting.setdefault(key, asyncio.get_running_loop().create_future())
         terms = f"size {sync.size}, {purpose}"
         deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
         arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
         write = self._receipts.identify(call, (session.model, session.layer), "", bytes)
-        rank = _Rank(key, write, session, sync, arrival, shard, conclude, restore, finished)
+        rank = _Rank(
+            key, write, session, sync, arrival, shard, conclude, restore, finished, refusal
+        )
         arrived = self._receipts.submit(write, rank.arrive, (session.model,))
         return functools.partial(self._wait, call, rank, arrived)
 
@@ -150,6 +152,7 @@ class _Rank(Generic[Shard, T]):
     conclude: Callable[[Transaction, Shard], tuple[T, bytes, bytes]]
     restore: Callable[[Transaction, bytes], T]
     finished: asyncio.Future[T]
+    refusal: Error | None
     missing: str = ""
     stored_bytes: int = 0
 
@@ -169,6 +172,8 @@ class _Rank(Generic[Shard, T]):
     def arrive(self, transaction: Transaction) -> T | None:
         is_retry = self.write.find_receipt(transaction) is not None
         if (result := self.read_result(transaction)) is None:
+            if self.refusal and not is_retry:
+                raise self.refusal
             result = self._join(transaction, is_retry)
         if not is_retry:
             self.write.record(transaction, b"", other_bytes=self.stored_bytes)
