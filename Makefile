@@ -36,6 +36,7 @@ bench: $(VENV)/.dev $(VENV)-triton/.ready
 	$(BIN)/python -m benchmarks.network
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.normalizers
 	$(BIN)/python -m benchmarks.sizing
 
 soak: $(VENV)/.dev

@@ -1,41 +1,54 @@
-"""Actor processes normalize single observations with one exact set of statistics."""
+"""PPO learners in several processes share one normalizer, through a restart of the server."""
 
 import multiprocessing
 import tempfile
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
-
-import numpy as np
 
 import bnserve
 import bnserve_server
 
-ACTORS, STEPS, SHAPE = 4, 2000, (16, 16)
+ACTORS, STEPS = 3, 512
 
 
-def frames(actor: int) -> np.ndarray:
-    """Stands in for an environment. Each actor's is brighter than the one before."""
-    return np.random.default_rng(actor).integers(0, 64 * (actor + 1), (STEPS, *SHAPE), np.uint8)
+def act(seed: int, address: str, together: Barrier) -> None:
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
 
-
-def act(actor: int, address: str) -> None:
-    with bnserve.connect(address) as client:
-        bn = client.session("agent", "observations", channels=SHAPE, convention="running")
-        with bn.local() as near:
-            for frame in frames(actor):
-                observation = near.forward(frame, update=True).y  # For the policy.
-    print(f"actor {actor} ended on an observation of mean {observation.mean():+.2f}", flush=True)
+    torch.set_num_threads(1)
+    venv = bnserve.sb3.VecNormalize(make_vec_env("Pendulum-v1"), address=address, model="agent")
+    learner = PPO("MlpPolicy", venv, n_steps=STEPS, n_epochs=2, seed=seed)
+    for _ in ("before the server stops", "while it is away", "once it is back"):
+        learner.learn(STEPS, reset_num_timesteps=False)
+        together.wait()
+        together.wait()
+    # Nothing is closed: a normal exit stores what is left.
 
 
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        bnserve_server.serve(store=Path(folder, "store.sqlite")) as server,
-        bnserve.connect(server.address) as client,
-    ):
-        with multiprocessing.get_context("spawn").Pool(ACTORS) as pool:
-            pool.starmap(act, [(actor, server.address) for actor in range(ACTORS)])
-        state = client.session("agent", "observations").state()
-
-    everything = np.concatenate([frames(actor) for actor in range(ACTORS)])
-    error = np.abs(state.variance / everything.var(0) - 1).max()
-    print(f"{state.count} frames counted, and the variance is off by {error:.1e}")
+    context = multiprocessing.get_context("spawn")
+    together = context.Barrier(ACTORS + 1, timeout=120)
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store.sqlite")
+        with bnserve_server.serve(store=store) as server:
+            actors = [
+                context.Process(target=act, args=(seed, server.address, together))
+                for seed in range(ACTORS)
+            ]
+            for actor in actors:
+                actor.start()
+            together.wait()
+        print("the server has stopped, and the actors train on")
+        together.wait()
+        together.wait()
+        with bnserve_server.serve(store=store, listen=server.address):
+            print("the server is back")
+            for _ in range(3):
+                together.wait()
+            for actor in actors:
+                actor.join()
+            with bnserve.Normalizer(server.address, "agent", "obs") as normalizer:
+                seen = ACTORS * (3 * STEPS + 1)  # Each actor's first reset gives one more.
+                print(f"{normalizer.count} of {seen} observations counted")
+                print(f"their mean is {normalizer.mean.round(2)}")

@@ -35,7 +35,5 @@ def test_synced_training_learns_and_counts_each_step_once():
     assert f"30 batches and {30 * 2 * 32} samples" in output
 
 
-def test_actors_end_with_the_moments_of_all_their_frames():
-    output = run("rl_actors.py")
-    assert "8000 frames counted" in output
-    assert figures(r"off by (\S+)", output)[0] < 1e-12
+def test_ppo_actors_count_every_observation_through_a_restart():
+    assert f"{3 * 1537} of {3 * 1537} observations counted" in run("rl_actors.py")

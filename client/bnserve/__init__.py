@@ -5,6 +5,7 @@ from types import ModuleType
 
 from bnserve import aio
 from bnserve.blocking import Client, Local, Model, Session, connect
+from bnserve.normalizer import Normalizer
 from bnserve.results import (
     Loaded,
     ModelSummary,
@@ -46,6 +47,7 @@ __all__ = [
     "Model",
     "ModelSummary",
     "Moments",
+    "Normalizer",
     "NotFound",
     "PermissionDenied",
     "ResourceExhausted",
@@ -65,7 +67,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `bnserve.ops` and `bnserve.torch` on first use, so that torch is optional."""
-    if name in ("ops", "torch"):
+    """Load a submodule on first use, so that the library that it needs stays optional."""
+    if name in ("gymnasium", "ops", "sb3", "torch"):
         return importlib.import_module(f"bnserve.{name}")
     raise AttributeError(f"module 'bnserve' has no attribute {name!r}")

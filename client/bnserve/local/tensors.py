@@ -17,7 +17,7 @@ from bnserve.local.replica import View
 from bnserve.results import Result, Saved, Statistics, Sync, Update, warn_of
 from bnserve.transport.call import Plan
 from bnserve_kernels import checks, pooling, step
-from bnserve_kernels.arrays import Array, TensorLike, as_array
+from bnserve_kernels.arrays import BFLOAT16, FLOAT16, Array, TensorLike, as_array, result_dtype
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import InvalidArgument
 from bnserve_kernels.results import Gradients, Moments, reshaped
@@ -129,14 +129,22 @@ def _sample(near: LocalHandle, x: Array) -> Result | None:
         return None
     if record.frozen or settings.averaging != "pooled" or x.size != view.added.mean.size:
         return None
+    if not x.flags.c_contiguous or x.dtype in (FLOAT16, BFLOAT16):
+        return None
     if sample is None or sample[0] is not settings or sample[1] != x.shape:
         near.sample = sample = settings, x.shape, settings.layout_for(x, None).axes
-    if not (done := pooling.add_sample(view.state, settings, view.added, x)):
+    both = pooling.add(
+        view.state, settings, view.added, pooling.sample_moments(x, settings.channels)
+    )
+    if isinstance(both, str):
         return None
-    state, added, y, inv_std = done
+    state, added = both
     if not replica.swap(view, View(record, view.sent, added, view.batches + 1, state, None)):
         return None
-    axes = sample[2]
+    axes, dtype = sample[2], result_dtype(x.dtype)
+    y, inv_std = pooling.normalize(
+        pooling.as_rows(x), state, settings.epsilon, dtype, settings.epsilon_outside
+    )
     mean, variance, scale = state.mean, state.variance, state.scale
     used = Statistics(
         mean, variance, inv_std, scale, 0, axes, settings.epsilon, settings.epsilon_outside
