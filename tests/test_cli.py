@@ -61,8 +61,7 @@ def test_a_model_goes_through_its_whole_life(run, client, model):
         {"bn.running_mean": np.arange(20.0), "bn.running_var": np.ones(20), "fc": np.ones(1)}, "in"
     )
 
-    assert "convention" in run("load", model, "in", status=1)
-    assert "1e-05 is assumed" in run("load", model, "in", "--convention", "torch")
+    assert "1e-05 is assumed" in run("load", model, "in")
     run("snapshot", model, "first")
     client.session(model, "bn").reset()
     assert run("ls", model).splitlines()[1].split()[:7] == [

@@ -28,6 +28,14 @@ def test_a_published_model_normalizes_what_it_was_trained_on():
     assert max(gaps) < 0.1
 
 
+def test_three_sites_merge_to_their_joined_data_and_roll_back():
+    output = run("federated_sites.py")
+    assert figures(r"off by (\S+)", output)[0] < 1e-6
+    assert "the outlier is site-c" in output
+    good, spoiled, restored = figures(r"accuracy (\S+)%", output)[-3:]
+    assert restored == good > max(90, spoiled + 10)
+
+
 def test_synced_training_learns_and_counts_each_step_once():
     output = run("synced_training.py")
     first, last = figures(r"loss (\S+)", output)

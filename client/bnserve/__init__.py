@@ -7,10 +7,12 @@ from bnserve import aio
 from bnserve.blocking import Client, Local, Model, Session, connect
 from bnserve.normalizer import Normalizer
 from bnserve.results import (
+    LayerDiff,
     Loaded,
     ModelSummary,
     Result,
     SessionSummary,
+    State,
     Sync,
     Update,
     UpdateWarning,
@@ -30,7 +32,6 @@ from bnserve_kernels.errors import (
     Unavailable,
 )
 from bnserve_kernels.results import Gradients, GradientSums, Moments
-from bnserve_kernels.running import State
 
 __all__ = [
     "TLS",
@@ -42,6 +43,7 @@ __all__ = [
     "GradientSums",
     "Gradients",
     "InvalidArgument",
+    "LayerDiff",
     "Loaded",
     "Local",
     "Model",

@@ -105,6 +105,11 @@ class Model(ModelHandle):
     snapshots = awaitable(models.snapshots)
     restore = awaitable(models.restore)
     copy = awaitable(models.copy)
+    merge = awaitable(models.merge)
+    diff = awaitable(models.diff)
+    reset = awaitable(models.reset)
+    freeze = awaitable(models.freeze)
+    unfreeze = awaitable(models.unfreeze)
     delete = awaitable(models.delete)
 
 

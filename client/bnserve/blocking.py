@@ -94,6 +94,11 @@ class Model(ModelHandle):
     snapshots = blocking(models.snapshots)
     restore = blocking(after_nets(models.restore))
     copy = blocking(after_nets(models.copy))
+    merge = blocking(after_nets(models.merge))
+    diff = blocking(after_nets(models.diff))
+    reset = blocking(after_nets(models.reset))
+    freeze = blocking(after_nets(models.freeze))
+    unfreeze = blocking(after_nets(models.unfreeze))
     delete = blocking(models.delete)
 
 

@@ -8,10 +8,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from bnserve_kernels import running
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.conventions import Settings
-from bnserve_kernels.results import Count, Normalized
+from bnserve_kernels.results import Count, Moments, Normalized
 from bnserve_protos import v1 as pb
+from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import Spec
 
 
@@ -87,6 +91,26 @@ class Result(Normalized):
     saved: Saved | None = field(default=None, repr=False)
 
 
+@dataclass(slots=True, eq=False)
+class State(running.State):
+    """A session's running statistics, scale, bias, counts and version."""
+
+    unbiased: bool = False
+    """Whether `variance` has the factor n / (n − 1)."""
+
+    @property
+    def moments(self) -> Moments:
+        """The count, mean and biased variance, which add up with those of any other session."""
+        if self.primed and not np.any(self.count):
+            raise running.no_count("this state")
+        return running.moments_of(self, self.unbiased)
+
+
+def public_state(state: running.State, settings: Settings) -> State:
+    """Return a session's state as callers get it, knowing what kind of variance it has."""
+    return State(**values.fields_of(state), unbiased=settings.unbiased)
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """What an observed batch did to its session."""
@@ -130,6 +154,22 @@ class Loaded:
     """The keys that belong to no batch normalization layer."""
     epsilon: float | None
     """The ε assumed, or None if the file recorded its own."""
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    """By layer, which of "scale" and "bias" the checkpoint lacks. Those are set to 1 and 0."""
+    clamped: list[str] = field(default_factory=list)
+    """The layers in which a variance between −ε and 0 was taken as 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class LayerDiff:
+    """How one layer of another model differs from this model's."""
+
+    distance: float
+    """The root mean square of the channels' distances, in this model's running deviations."""
+    worst_channels: dict[int, float]
+    """The distances of up to five channels that differ, by flat index, the farthest first."""
+    differences: list[str]
+    """What else differs, such as "scale", "count" or "epsilon", or "added" or "removed"."""
 
 
 def warn_of(update: pb.Update, model: str, layer: str) -> None:

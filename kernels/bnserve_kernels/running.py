@@ -76,6 +76,22 @@ def require_primed(session: object, state: State, batch: Moments | None = None) 
     raise FailedPrecondition(message, "NOT_PRIMED")
 
 
+def no_count(what: str) -> FailedPrecondition:
+    """Return the error for statistics that cannot be pooled, as nothing says what they weigh."""
+    return FailedPrecondition(
+        f"{what} has no sample count to weigh its statistics by: measure them again with "
+        "bnserve.torch.recalibrate, gather them in a session with averaging='pooled', or give the "
+        "count with set(count=...)",
+        "NO_COUNT",
+    )
+
+
+def moments_of(state: State, unbiased: bool) -> Moments:
+    """Return the count, mean and biased variance behind a state. `unbiased` is its setting."""
+    variance = state.variance / _bessel(state.count) if unbiased else state.variance
+    return Moments(state.count, state.mean, variance)
+
+
 def same_affine(one: State, other: State) -> bool:
     """Say whether two states have the same scale and bias."""
     pairs = (one.scale, other.scale), (one.bias, other.bias)
@@ -159,8 +175,7 @@ def _blend(state: State, settings: Settings, batch: Moments, batches: int) -> tu
 
 
 def _pool(state: State, settings: Settings, batch: Moments) -> tuple[Vector, Vector]:
-    biased = state.variance / _bessel(state.count) if settings.unbiased else state.variance
-    total = Moments(state.count, state.mean, biased) + batch
+    total = moments_of(state, settings.unbiased) + batch
     return total.mean, total.variance * _bessel(
         total.count
     ) if settings.unbiased else total.variance

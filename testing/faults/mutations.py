@@ -29,7 +29,7 @@ def examples(id):
     sums = {"count": {"each": 5}, "dscale": vector, "dbias": vector}
     sync = {"group": id, "size": 1}
     settings = {"channels": {"sizes": [3]}}
-    layers = [{"name": "default", "settings": settings, "state": given}]
+    layers = [{"name": "default", "settings": settings, "state": moments}]
     write = {"session": session, "request_id": id}
     observations = [{"layer": "default", "channels": 3, "batches": 1, "count": {"each": 5}}]
     many = {"model": TARGET, "observations": observations, "moments": inline(np.ones(6))}
@@ -58,6 +58,9 @@ def examples(id):
         {"list_models": {"page_size": 2}},
         {"set_model": {"model": model, "layers": layers, "replace": True}},
         {"copy_model": {"source": model, "target": {"model": "other"}, "overwrite": True}},
+        {"update_model": {"model": "other", "reset": True, "frozen": False}},
+        {"merge_models": {"model": "other", "sources": [model]}},
+        {"diff_models": {"model": model, "other": model}},
         {"delete_model": {"model": {"model": "other"}}},
     ]
 

@@ -75,10 +75,7 @@ def test_each_frameworks_keys_are_found(
 
 
 def test_the_published_resnet_loads_whole(client, model, resnet18_file):
-    with pytest.raises(bnserve.InvalidArgument, match=r"^convention: .*records none"):
-        client.model(model).load(resnet18_file)
-
-    loaded = client.model(model).load(resnet18_file, convention="torch")
+    loaded = client.model(model).load(resnet18_file)
 
     weights, state = load_file(resnet18_file), client.session(model, "layer4.1.bn2").state()
     assert (len(loaded.layers), len(loaded.skipped)) == (20, 22)

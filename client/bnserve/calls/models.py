@@ -1,18 +1,19 @@
 """The calls on whole models. Each is atomic across the layers."""
 
-from collections.abc import Iterable
-from typing import Unpack
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
 
 from bnserve import checkpoints
 from bnserve.calls.requests import mark_write
-from bnserve.checkpoints import Layer
+from bnserve.checkpoints import Layer, Limits
 from bnserve.handles import ClientHandle, ModelHandle, text
-from bnserve.results import Loaded, ModelSummary, SessionSummary
+from bnserve.results import LayerDiff, Loaded, ModelSummary, SessionSummary, State, public_state
 from bnserve.transport.call import Call, Plan, offload
 from bnserve.transport.endpoint import File
 from bnserve_kernels import conventions
 from bnserve_kernels.conventions import Convention, Overrides
-from bnserve_kernels.running import State
+from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.tensors import NO_ATTACHMENTS
@@ -21,22 +22,28 @@ from bnserve_protos.wire.values import Record
 
 def load(
     self: ModelHandle,
-    path: File,
+    path: File | Mapping[Any, Any],
     *,
+    prefix: str = "",
     convention: Convention | None = None,
     request_id: str | None = None,
     **overrides: Unpack[Overrides],
 ) -> Plan[Loaded]:
-    """Set every batch normalization layer of a safetensors file, creating those that are absent.
+    """Set every batch normalization layer of a checkpoint, creating those that are absent.
 
-    Only a file from `save` records its settings. Any other needs a `convention`, and `epsilon`
-    too if the model was trained with another than that convention's.
+    `path` is a file, a shard index, or a flat or nested mapping such as a state_dict. `prefix` is
+    dropped from the names, and keys without it are skipped. Settings that are neither given nor in
+    the file are those of the convention that the keys point to.
     """
     choices = conventions.chosen(convention=convention, **overrides)
-    checkpoint = yield from offload(lambda: checkpoints.read(path, choices))
-    written = yield from set_layers(self.client, _ref(self), checkpoint.layers, False, request_id)
-    epsilon = None if checkpoint.is_recorded else written[0].settings.epsilon
-    return Loaded([layer.name for layer in checkpoint.layers], checkpoint.skipped, epsilon)
+    limits = yield from _limits()
+    found = yield from offload(lambda: checkpoints.read(path, choices, prefix, limits))
+    call = yield from offload(lambda: _set_model(_ref(self), found.layers, False, request_id))
+    written = _noted(self.client, (yield call).reply.set_model.sessions)
+    guessed = set(found.without_epsilon)
+    epsilon = next((each.settings.epsilon for each in written if each.layer in guessed), None)
+    names = [layer.name for layer in found.layers]
+    return Loaded(names, found.skipped, epsilon, found.missing, found.clamped)
 
 
 def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[list[str]]:
@@ -49,7 +56,7 @@ def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[
 def states(self: ModelHandle, *, snapshot: str | None = None) -> Plan[dict[str, State]]:
     """Every layer's state, as of one instant."""
     found = yield from records(self.client, _ref(self, snapshot))
-    return {record.layer: record.state for record in found}
+    return {record.layer: public_state(record.state, record.settings) for record in found}
 
 
 def snapshot(
@@ -69,6 +76,52 @@ def copy(
 ) -> Plan[list[str]]:
     """Copy every layer into the model `name`. Returns the layers' names."""
     return _copy(self, _ref(self), pb.ModelRef(model=text("model", name)), overwrite, request_id)
+
+
+def merge(
+    self: ModelHandle, sources: Iterable[str], *, request_id: str | None = None
+) -> Plan[list[str]]:
+    """Replace the statistics by those of the named models, pooled by count.
+
+    Existing layers keep their settings, scale and bias. Returns the layers' names.
+    """
+    if isinstance(sources, str) or not isinstance(sources, Iterable):
+        raise invalid("sources", "a list of models' names", repr(sources))
+    call = Call()
+    request = call.message.merge_models
+    request.model = self.name
+    request.sources.extend(pb.ModelRef(model=text("sources", name)) for name in sources)
+    mark_write(call, request, request_id)
+    written = (yield call).reply.merge_models.sessions
+    return [session.layer for session in _noted(self.client, written)]
+
+
+def diff(
+    self: ModelHandle, other: str | None = None, *, snapshot: str | None = None
+) -> Plan[dict[str, LayerDiff]]:
+    """Compare the model, layer by layer, with another or with a snapshot of either."""
+    if other is None and snapshot is None:
+        raise invalid("diff", "another model's name or a snapshot", "neither")
+    call = Call()
+    theirs = self if other is None else ModelHandle(self.client, other)
+    call.message.diff_models.model.CopyFrom(_ref(self))
+    call.message.diff_models.other.CopyFrom(_ref(theirs, snapshot))
+    return {each.layer: _layer_diff(each) for each in (yield call).reply.diff_models.layers}
+
+
+def reset(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
+    """Forget every layer's statistics and counts, but not scale and bias. Returns their names."""
+    return _update(self, pb.UpdateModelRequest(reset=True), request_id)
+
+
+def freeze(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
+    """Stop batches from changing any layer, whoever sends them. Returns the layers' names."""
+    return _update(self, pb.UpdateModelRequest(frozen=True), request_id)
+
+
+def unfreeze(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
+    """Let batches change every layer again. Returns the layers' names."""
+    return _update(self, pb.UpdateModelRequest(frozen=False), request_id)
 
 
 def delete(
@@ -125,6 +178,13 @@ def set_layers(
     replace: bool,
     request_id: str | None,
 ) -> Plan[list[pb.Session]]:
+    answer = yield _set_model(ref, new, replace, request_id)
+    return _noted(client, answer.reply.set_model.sessions)
+
+
+def _set_model(
+    ref: pb.ModelRef, new: Iterable[Layer], replace: bool, request_id: str | None
+) -> Call:
     call = Call()
     request = call.message.set_model
     request.model.CopyFrom(ref)
@@ -133,11 +193,36 @@ def set_layers(
     for layer in new:
         message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
         message.epsilon_assumed, message.configure = layer.epsilon_assumed, layer.configure
+        message.clear_count = layer.clear_count
         if layer.if_epoch is not None:
             message.if_epoch = layer.if_epoch
         values.put_choices(message.settings, layer.choices)
         values.put_fields(call, message.state, layer.fields)
-    return _noted(client, (yield call).reply.set_model.sessions)
+    return call
+
+
+def _limits() -> Plan[Limits]:
+    """Ask for the server's limits. One that it does not state is none."""
+    call = Call()
+    call.message.open.SetInParent()
+    terms = (yield call).reply.open
+    return Limits(*(getattr(terms, name) or math.inf for name in Limits._fields))
+
+
+def _update(
+    model: ModelHandle, request: pb.UpdateModelRequest, request_id: str | None
+) -> Plan[list[str]]:
+    call = Call()
+    request.model = model.name
+    mark_write(call, request, request_id)
+    call.message.update_model.CopyFrom(request)
+    written = (yield call).reply.update_model.sessions
+    return [session.layer for session in _noted(model.client, written)]
+
+
+def _layer_diff(message: pb.LayerDiff) -> LayerDiff:
+    worst = zip(message.worst_channels, message.worst_distances, strict=True)
+    return LayerDiff(message.distance, dict(worst), list(message.differences))
 
 
 def _copy(

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from bnserve.calls.requests import mark_write, put_axes, put_sync, put_tensors, resend_if_evicted
 from bnserve.handles import ClientHandle, SessionHandle, text
-from bnserve.results import Sync, Update, warn_of
+from bnserve.results import State, Sync, Update, public_state, warn_of
 from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks, conventions
 from bnserve_kernels.arrays import TensorLike, as_array
@@ -12,7 +12,6 @@ from bnserve_kernels.checks import Axes
 from bnserve_kernels.conventions import Channels, Choices, Convention, Overrides, Settings
 from bnserve_kernels.errors import InvalidArgument, invalid
 from bnserve_kernels.results import Count, Moments, Reduced, reshaped
-from bnserve_kernels.running import State
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
@@ -53,7 +52,8 @@ def record(self: SessionHandle) -> Plan[Record]:
 
 def state(self: SessionHandle) -> Plan[State]:
     """Return the running statistics, scale, bias, counts and version."""
-    return (yield from record(self)).state
+    found = yield from record(self)
+    return public_state(found.state, found.settings)
 
 
 def set_state(

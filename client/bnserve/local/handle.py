@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Concatenate
 
+from bnserve import results
 from bnserve.calls import sessions
 from bnserve.handles import SessionHandle
 from bnserve.local.replica import Replica, View
@@ -102,10 +103,10 @@ def flush(self: LocalHandle) -> Plan[int]:
     return self.replica.view.record.state.version
 
 
-def state(self: LocalHandle) -> Plan[State]:
+def state(self: LocalHandle) -> Plan[results.State]:
     """Return the copy's state: the session's at `version`, and this process's batches since."""
-    _, current = yield from self.current()
-    return copy.deepcopy(current)
+    view, current = yield from self.current()
+    return results.public_state(copy.deepcopy(current), view.record.settings)
 
 
 def flushed(

@@ -196,6 +196,9 @@ class Call(_message.Message):
     COPY_MODEL_FIELD_NUMBER: _builtins.int
     DELETE_MODEL_FIELD_NUMBER: _builtins.int
     OBSERVE_MANY_FIELD_NUMBER: _builtins.int
+    UPDATE_MODEL_FIELD_NUMBER: _builtins.int
+    MERGE_MODELS_FIELD_NUMBER: _builtins.int
+    DIFF_MODELS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the client, and repeated in the reply."""
     @_builtins.property
@@ -284,6 +287,18 @@ class Call(_message.Message):
     def observe_many(self) -> _session_service_pb2.ObserveManyRequest:
         """As in the unary ObserveMany."""
 
+    @_builtins.property
+    def update_model(self) -> _session_service_pb2.UpdateModelRequest:
+        """As in the unary UpdateModel."""
+
+    @_builtins.property
+    def merge_models(self) -> _session_service_pb2.MergeModelsRequest:
+        """As in the unary MergeModels."""
+
+    @_builtins.property
+    def diff_models(self) -> _session_service_pb2.DiffModelsRequest:
+        """As in the unary DiffModels."""
+
     def __init__(
         self,
         *,
@@ -309,12 +324,15 @@ class Call(_message.Message):
         copy_model: _session_service_pb2.CopyModelRequest | None = ...,
         delete_model: _session_service_pb2.DeleteModelRequest | None = ...,
         observe_many: _session_service_pb2.ObserveManyRequest | None = ...,
+        update_model: _session_service_pb2.UpdateModelRequest | None = ...,
+        merge_models: _session_service_pb2.MergeModelsRequest | None = ...,
+        diff_models: _session_service_pb2.DiffModelsRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -390,6 +408,9 @@ class Reply(_message.Message):
     COPY_MODEL_FIELD_NUMBER: _builtins.int
     DELETE_MODEL_FIELD_NUMBER: _builtins.int
     OBSERVE_MANY_FIELD_NUMBER: _builtins.int
+    UPDATE_MODEL_FIELD_NUMBER: _builtins.int
+    MERGE_MODELS_FIELD_NUMBER: _builtins.int
+    DIFF_MODELS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The call's."""
     @_builtins.property
@@ -468,6 +489,18 @@ class Reply(_message.Message):
     def observe_many(self) -> _session_service_pb2.ObserveManyResponse:
         """As in the unary ObserveMany."""
 
+    @_builtins.property
+    def update_model(self) -> _session_service_pb2.UpdateModelResponse:
+        """As in the unary UpdateModel."""
+
+    @_builtins.property
+    def merge_models(self) -> _session_service_pb2.MergeModelsResponse:
+        """As in the unary MergeModels."""
+
+    @_builtins.property
+    def diff_models(self) -> _session_service_pb2.DiffModelsResponse:
+        """As in the unary DiffModels."""
+
     def __init__(
         self,
         *,
@@ -491,12 +524,15 @@ class Reply(_message.Message):
         copy_model: _session_service_pb2.CopyModelResponse | None = ...,
         delete_model: _session_service_pb2.DeleteModelResponse | None = ...,
         observe_many: _session_service_pb2.ObserveManyResponse | None = ...,
+        update_model: _session_service_pb2.UpdateModelResponse | None = ...,
+        merge_models: _session_service_pb2.MergeModelsResponse | None = ...,
+        diff_models: _session_service_pb2.DiffModelsResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_session", b"update_session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 
@@ -603,6 +639,9 @@ class OpenResponse(_message.Message):
     REPLICATED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
     DIRECT_FIELD_NUMBER: _builtins.int
+    MAX_CHANNELS_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_CHANNELS_FIELD_NUMBER: _builtins.int
+    MAX_TENSOR_BYTES_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     retention: _builtins.float
     """Seconds for which request ids are remembered. Do not retry by one after half of it."""
@@ -612,6 +651,12 @@ class OpenResponse(_message.Message):
     """Whether other servers may share this one's store."""
     heartbeat_seconds: _builtins.float
     """The time between heartbeats, or 0 if there are none."""
+    max_channels: _builtins.int
+    """The server's --max-channels."""
+    max_model_channels: _builtins.int
+    """The most channels that the memory budget could admit in one SetModel."""
+    max_tensor_bytes: _builtins.int
+    """The server's --max-tensor-bytes."""
     @_builtins.property
     def direct(self) -> _containers.RepeatedCompositeFieldContainer[Global___DirectOffer]:
         """The direct channels to try, best first. Using one is optional."""
@@ -629,11 +674,14 @@ class OpenResponse(_message.Message):
         replicated: _builtins.bool = ...,
         heartbeat_seconds: _builtins.float = ...,
         direct: _abc.Iterable[Global___DirectOffer] | None = ...,
+        max_channels: _builtins.int = ...,
+        max_model_channels: _builtins.int = ...,
+        max_tensor_bytes: _builtins.int = ...,
         shared_memory: Global___SharedMemory | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shared_memory", b"shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat_seconds", b"heartbeat_seconds", "numbers_writes", b"numbers_writes", "replicated", b"replicated", "retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "heartbeat_seconds", b"heartbeat_seconds", "max_channels", b"max_channels", "max_model_channels", b"max_model_channels", "max_tensor_bytes", b"max_tensor_bytes", "numbers_writes", b"numbers_writes", "replicated", b"replicated", "retention", b"retention", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

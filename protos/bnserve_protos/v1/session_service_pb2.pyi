@@ -833,6 +833,7 @@ class Layer(_message.Message):
     IF_EPOCH_FIELD_NUMBER: _builtins.int
     CONFIGURE_FIELD_NUMBER: _builtins.int
     EPSILON_ASSUMED_FIELD_NUMBER: _builtins.int
+    CLEAR_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The layer's name."""
     frozen: _builtins.bool
@@ -843,6 +844,10 @@ class Layer(_message.Message):
     """Changes an existing session's settings to `settings`, where they differ."""
     epsilon_assumed: _builtins.bool
     """Says that the epsilon which `settings` give a new session is a guess."""
+    clear_count: _builtins.bool
+    """Says that the statistics in `state` have no count, so an existing session's becomes 0. A pooled
+    session refuses them, as it does without this.
+    """
     @_builtins.property
     def settings(self) -> _session_pb2.Settings:
         """Creates the session if it is absent, and must not contradict it otherwise."""
@@ -861,10 +866,11 @@ class Layer(_message.Message):
         if_epoch: _builtins.int | None = ...,
         configure: _builtins.bool = ...,
         epsilon_assumed: _builtins.bool = ...,
+        clear_count: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "_if_epoch", b"_if_epoch", "frozen", b"frozen", "if_epoch", b"if_epoch", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "_if_epoch", b"_if_epoch", "configure", b"configure", "epsilon_assumed", b"epsilon_assumed", "frozen", b"frozen", "if_epoch", b"if_epoch", "name", b"name", "settings", b"settings", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "_if_epoch", b"_if_epoch", "clear_count", b"clear_count", "configure", b"configure", "epsilon_assumed", b"epsilon_assumed", "frozen", b"frozen", "if_epoch", b"if_epoch", "name", b"name", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frozen: _TypeAlias = _typing.Literal["frozen"]  # noqa: Y015
     _WhichOneofArgType__frozen: _TypeAlias = _typing.Literal["_frozen", b"_frozen"]  # noqa: Y015
@@ -1052,3 +1058,225 @@ class DeleteModelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteModelResponse: _TypeAlias = DeleteModelResponse  # noqa: Y015
+
+@_typing.final
+class UpdateModelRequest(_message.Message):
+    """The request of UpdateModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's name."""
+    reset: _builtins.bool
+    """Returns the statistics and counts to their start. Scale and bias stay."""
+    frozen: _builtins.bool
+    """Freezes or unfreezes."""
+    request_id: _builtins.str
+    """Makes a retry safe."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        reset: _builtins.bool = ...,
+        frozen: _builtins.bool | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "frozen", b"frozen"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frozen", b"_frozen", "frozen", b"frozen", "model", b"model", "request_id", b"request_id", "reset", b"reset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__frozen: _TypeAlias = _typing.Literal["frozen"]  # noqa: Y015
+    _WhichOneofArgType__frozen: _TypeAlias = _typing.Literal["_frozen", b"_frozen"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frozen) -> _WhichOneofReturnType__frozen | None: ...
+
+Global___UpdateModelRequest: _TypeAlias = UpdateModelRequest  # noqa: Y015
+
+@_typing.final
+class UpdateModelResponse(_message.Message):
+    """The response of UpdateModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Session]:
+        """The model's layers, without their vectors."""
+
+    def __init__(
+        self,
+        *,
+        sessions: _abc.Iterable[_session_pb2.Session] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sessions", b"sessions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateModelResponse: _TypeAlias = UpdateModelResponse  # noqa: Y015
+
+@_typing.final
+class MergeModelsRequest(_message.Message):
+    """The request of MergeModels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The name of the model to write. Its layers keep their settings, scale and bias. An absent one
+    gets the first source's settings, and the sources' scale and bias averaged by count.
+    """
+    request_id: _builtins.str
+    """Makes a retry safe."""
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelRef]:
+        """Distinct models or snapshots with the same layers, which may include `model` itself.
+        FAILED_PRECONDITION, with the reason NO_COUNT, if any has statistics without a count.
+        """
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        sources: _abc.Iterable[Global___ModelRef] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "request_id", b"request_id", "sources", b"sources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MergeModelsRequest: _TypeAlias = MergeModelsRequest  # noqa: Y015
+
+@_typing.final
+class MergeModelsResponse(_message.Message):
+    """The response of MergeModels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Session]:
+        """The layers written, without their vectors."""
+
+    def __init__(
+        self,
+        *,
+        sessions: _abc.Iterable[_session_pb2.Session] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sessions", b"sessions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MergeModelsResponse: _TypeAlias = MergeModelsResponse  # noqa: Y015
+
+@_typing.final
+class DiffModelsRequest(_message.Message):
+    """The request of DiffModels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    OTHER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___ModelRef:
+        """The one whose running deviations are the unit of distance."""
+
+    @_builtins.property
+    def other(self) -> Global___ModelRef:
+        """The one to compare it with."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___ModelRef | None = ...,
+        other: Global___ModelRef | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "other", b"other"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "other", b"other"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiffModelsRequest: _TypeAlias = DiffModelsRequest  # noqa: Y015
+
+@_typing.final
+class LayerDiff(_message.Message):
+    """How one layer differs between two models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    DISTANCE_FIELD_NUMBER: _builtins.int
+    WORST_CHANNELS_FIELD_NUMBER: _builtins.int
+    WORST_DISTANCES_FIELD_NUMBER: _builtins.int
+    DIFFERENCES_FIELD_NUMBER: _builtins.int
+    layer: _builtins.str
+    """The layer's name."""
+    distance: _builtins.float
+    """The root mean square of the channels' distances. A channel's is the hypotenuse of the changes
+    in its mean and its deviation. Infinite if one model lacks the layer or has other channels.
+    """
+    @_builtins.property
+    def worst_channels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The flat indices of up to five channels that differ, the farthest first."""
+
+    @_builtins.property
+    def worst_distances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The distance of each of those."""
+
+    @_builtins.property
+    def differences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What differs besides mean and variance: the names of other fields of State and Settings,
+        "frozen", or else "added" or "removed" for a layer that only `other` or only `model` has.
+        """
+
+    def __init__(
+        self,
+        *,
+        layer: _builtins.str = ...,
+        distance: _builtins.float = ...,
+        worst_channels: _abc.Iterable[_builtins.int] | None = ...,
+        worst_distances: _abc.Iterable[_builtins.float] | None = ...,
+        differences: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["differences", b"differences", "distance", b"distance", "layer", b"layer", "worst_channels", b"worst_channels", "worst_distances", b"worst_distances"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerDiff: _TypeAlias = LayerDiff  # noqa: Y015
+
+@_typing.final
+class DiffModelsResponse(_message.Message):
+    """The response of DiffModels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerDiff]:
+        """Every layer of either model, by name."""
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[Global___LayerDiff] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiffModelsResponse: _TypeAlias = DiffModelsResponse  # noqa: Y015

@@ -105,6 +105,21 @@ class SessionServiceStub(object):
                 request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelRequest.SerializeToString,
                 response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelResponse.FromString,
                 _registered_method=True)
+        self.UpdateModel = channel.unary_unary(
+                '/bnserve.v1.SessionService/UpdateModel',
+                request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelResponse.FromString,
+                _registered_method=True)
+        self.MergeModels = channel.unary_unary(
+                '/bnserve.v1.SessionService/MergeModels',
+                request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsResponse.FromString,
+                _registered_method=True)
+        self.DiffModels = channel.unary_unary(
+                '/bnserve.v1.SessionService/DiffModels',
+                request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.FromString,
+                _registered_method=True)
 
 
 class SessionServiceServicer(object):
@@ -207,6 +222,27 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateModel(self, request, context):
+        """Resets, freezes or unfreezes every layer of a model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MergeModels(self, request, context):
+        """Replaces a model's statistics by the pooled statistics of other models, weighed by count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DiffModels(self, request, context):
+        """Compares two models or snapshots, layer by layer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -274,6 +310,21 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteModel,
                     request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelRequest.FromString,
                     response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelResponse.SerializeToString,
+            ),
+            'UpdateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelResponse.SerializeToString,
+            ),
+            'MergeModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeModels,
+                    request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsResponse.SerializeToString,
+            ),
+            'DiffModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.DiffModels,
+                    request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -633,6 +684,87 @@ class SessionService(object):
             '/bnserve.v1.SessionService/DeleteModel',
             bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelRequest.SerializeToString,
             bnserve__protos_dot_v1_dot_session__service__pb2.DeleteModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/UpdateModel',
+            bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_session__service__pb2.UpdateModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/MergeModels',
+            bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_session__service__pb2.MergeModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DiffModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/DiffModels',
+            bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,12 @@ class SessionServiceStub:
     """Makes the target's layers those of the source: snapshot, restore and copy."""
     DeleteModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.DeleteModelRequest, _session_service_pb2.DeleteModelResponse]
     """Deletes a model's layers, leaving its snapshots, or deletes one snapshot."""
+    UpdateModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.UpdateModelRequest, _session_service_pb2.UpdateModelResponse]
+    """Resets, freezes or unfreezes every layer of a model."""
+    MergeModels: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.MergeModelsRequest, _session_service_pb2.MergeModelsResponse]
+    """Replaces a model's statistics by the pooled statistics of other models, weighed by count."""
+    DiffModels: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.DiffModelsRequest, _session_service_pb2.DiffModelsResponse]
+    """Compares two models or snapshots, layer by layer."""
 
 @_typing.type_check_only
 class SessionServiceAsyncStub(SessionServiceStub):
@@ -103,6 +109,12 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Makes the target's layers those of the source: snapshot, restore and copy."""
     DeleteModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.DeleteModelRequest, _session_service_pb2.DeleteModelResponse]  # type: ignore[assignment]
     """Deletes a model's layers, leaving its snapshots, or deletes one snapshot."""
+    UpdateModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.UpdateModelRequest, _session_service_pb2.UpdateModelResponse]  # type: ignore[assignment]
+    """Resets, freezes or unfreezes every layer of a model."""
+    MergeModels: _aio.UnaryUnaryMultiCallable[_session_service_pb2.MergeModelsRequest, _session_service_pb2.MergeModelsResponse]  # type: ignore[assignment]
+    """Replaces a model's statistics by the pooled statistics of other models, weighed by count."""
+    DiffModels: _aio.UnaryUnaryMultiCallable[_session_service_pb2.DiffModelsRequest, _session_service_pb2.DiffModelsResponse]  # type: ignore[assignment]
+    """Compares two models or snapshots, layer by layer."""
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Sessions, and models as wholes.
@@ -216,5 +228,29 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.DeleteModelResponse, _abc.Awaitable[_session_service_pb2.DeleteModelResponse]]:
         """Deletes a model's layers, leaving its snapshots, or deletes one snapshot."""
+
+    @_abc_1.abstractmethod
+    def UpdateModel(
+        self,
+        request: _session_service_pb2.UpdateModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.UpdateModelResponse, _abc.Awaitable[_session_service_pb2.UpdateModelResponse]]:
+        """Resets, freezes or unfreezes every layer of a model."""
+
+    @_abc_1.abstractmethod
+    def MergeModels(
+        self,
+        request: _session_service_pb2.MergeModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.MergeModelsResponse, _abc.Awaitable[_session_service_pb2.MergeModelsResponse]]:
+        """Replaces a model's statistics by the pooled statistics of other models, weighed by count."""
+
+    @_abc_1.abstractmethod
+    def DiffModels(
+        self,
+        request: _session_service_pb2.DiffModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.DiffModelsResponse, _abc.Awaitable[_session_service_pb2.DiffModelsResponse]]:
+        """Compares two models or snapshots, layer by layer."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

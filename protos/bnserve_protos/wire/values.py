@@ -133,7 +133,7 @@ def _settings_fields(message: pb.Settings) -> dict[str, Any]:
 
 
 def fields_of(state: State) -> Fields:
-    return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return {field.name: getattr(state, field.name) for field in dataclasses.fields(State)}
 
 
 def put_fields(writer: Writer, message: pb.State, fields: Fields) -> None:

@@ -25,7 +25,13 @@ Place = tuple[str, str]
 Layers = dict[str, Record]
 Stored = Mapping[str, Record | None]
 """Layers as the store has them. A damaged one is None, and may only be replaced or deleted."""
-Written = TypeVar("Written", pb.SetModelResponse, pb.CopyModelResponse)
+Written = TypeVar(
+    "Written",
+    pb.SetModelResponse,
+    pb.CopyModelResponse,
+    pb.UpdateModelResponse,
+    pb.MergeModelsResponse,
+)
 
 
 def place_of(services: Services, ref: pb.ModelRef) -> Place:
@@ -45,7 +51,7 @@ async def get_model(
 
     def read(transaction: Transaction) -> tuple[Stored, str]:
         if not request.partial:
-            return _sound(transaction, place), ""
+            return sound_layers(transaction, place), ""
         last = transaction.page_end(*place, after, services.room)
         return _existing(transaction, place, after, last), last
 
@@ -89,8 +95,8 @@ async def set_model(
                 )
             except InvalidArgument as error:
                 raise InvalidArgument(f"{error}, in the layer {layer.name!r}") from None
-        _replace(transaction, place, before, written if request.replace else before | written)
-        return _listing(pb.SetModelResponse(), written)
+        replace_layers(transaction, place, before, written if request.replace else before | written)
+        return with_summaries(pb.SetModelResponse(), written)
 
     return writing.once(services, call, request, response, (model, ""), assign)
 
@@ -104,9 +110,9 @@ async def copy_model(
     source, target = place_of(services, request.source), place_of(services, request.target)
 
     def copy(transaction: Transaction) -> pb.CopyModelResponse:
-        originals, before = _sound(transaction, source), transaction.layers(*target)
+        originals, before = sound_layers(transaction, source), transaction.layers(*target)
         if before and not request.overwrite:
-            raise Conflict(f"{_words(target)} already exists", "MODEL_EXISTS")
+            raise Conflict(f"{describe(target)} already exists", "MODEL_EXISTS")
         after = {}
         for layer, original in originals.items():
             old = before.get(layer)
@@ -116,10 +122,32 @@ async def copy_model(
                 new.epoch += 1
             else:
                 after[layer] = dataclasses.replace(original, model=target[0], id=writing.new_id())
-        _replace(transaction, target, before, after)
-        return _listing(pb.CopyModelResponse(), after)
+        replace_layers(transaction, target, before, after)
+        return with_summaries(pb.CopyModelResponse(), after)
 
     return writing.once(services, call, request, response, (target[0], ""), copy, also=source[:1])
+
+
+async def update_model(
+    services: Services,
+    call: CallContext,
+    request: pb.UpdateModelRequest,
+    response: pb.UpdateModelResponse,
+) -> Later:
+    """Reset, freeze or unfreeze every layer."""
+    place = place_of(services, pb.ModelRef(model=request.model))
+    frozen = request.frozen if request.HasField("frozen") else None
+
+    def update(transaction: Transaction) -> pb.UpdateModelResponse:
+        before = sound_layers(transaction, place)
+        after = {
+            layer: writing.changed(transaction, old, {}, {}, reset=request.reset, frozen=frozen)
+            for layer, old in before.items()
+        }
+        replace_layers(transaction, place, before, after)
+        return with_summaries(pb.UpdateModelResponse(), after)
+
+    return writing.once(services, call, request, response, (request.model, ""), update)
 
 
 async def delete_model(
@@ -132,7 +160,7 @@ async def delete_model(
 
     def delete(transaction: Transaction) -> pb.DeleteModelResponse:
         before = _existing(transaction, place)
-        _replace(transaction, place, before, {})
+        replace_layers(transaction, place, before, {})
         return pb.DeleteModelResponse(layers=len(before))
 
     return writing.once(services, call, request, response, (place[0], ""), delete)
@@ -151,6 +179,8 @@ def _assigned(
     frozen = layer.frozen if layer.HasField("frozen") else None
     if old and layer.HasField("if_epoch") and layer.if_epoch != old.epoch:
         return old
+    if old and layer.clear_count and old.settings.averaging != "pooled":
+        fields = {"count": 0} | fields
     if old and layer.configure:
         return writing.changed(transaction, old, choices, fields, frozen=frozen)
     if old:
@@ -170,10 +200,10 @@ def _assigned(
 def _existing(transaction: Transaction, place: Place, after: str = "", last: str = "") -> Stored:
     if (layers := transaction.layers(*place, after, last)) or after:
         return layers
-    raise NotFound(f"{_words(place)} does not exist", "NO_SNAPSHOT" if place[1] else "NO_MODEL")
+    raise NotFound(f"{describe(place)} does not exist", "NO_SNAPSHOT" if place[1] else "NO_MODEL")
 
 
-def _sound(transaction: Transaction, place: Place) -> Layers:
+def sound_layers(transaction: Transaction, place: Place) -> Layers:
     layers = {}
     for layer, session in _existing(transaction, place).items():
         if session is None:
@@ -182,19 +212,19 @@ def _sound(transaction: Transaction, place: Place) -> Layers:
     return layers
 
 
-def _replace(transaction: Transaction, place: Place, before: Stored, after: Stored) -> None:
+def replace_layers(transaction: Transaction, place: Place, before: Stored, after: Stored) -> None:
     changed = [layer for layer in before if layer not in after]
     changed += (layer for layer in after if before.get(layer) is not after[layer])
     snapshots = (place[1] != LIVE) * (bool(after) - bool(before))
     transaction.put({(*place, layer): after.get(layer) for layer in changed}, snapshots)
 
 
-def _listing(response: Written, layers: Layers) -> Written:
+def with_summaries(response: Written, layers: Layers) -> Written:
     for session in layers.values():
         values.put_summary(INLINE, response.sessions.add(), session)
     return response
 
 
-def _words(place: Place) -> str:
+def describe(place: Place) -> str:
     model, snapshot = place
     return f"the snapshot {snapshot!r} of model {model!r}" if snapshot else f"the model {model!r}"

@@ -29,6 +29,8 @@ Write = (
     | pb.SetModelRequest
     | pb.CopyModelRequest
     | pb.DeleteModelRequest
+    | pb.UpdateModelRequest
+    | pb.MergeModelsRequest
     | pb.ObserveManyRequest
 )
 

@@ -14,8 +14,10 @@ from bnserve_protos.wire.errors import INPUT_GONE, code_of
 from bnserve_server.context import CallContext, Later
 from bnserve_server.handlers import (
     backward,
+    diff_models,
     forward,
     listings,
+    merge_models,
     models,
     moments,
     observe_many,
@@ -83,6 +85,9 @@ METHODS = {
     "set_model": _method(SESSIONS, "SetModel", models.set_model, _always),
     "copy_model": _method(SESSIONS, "CopyModel", models.copy_model, _always),
     "delete_model": _method(SESSIONS, "DeleteModel", models.delete_model, _always),
+    "update_model": _method(SESSIONS, "UpdateModel", models.update_model, _always),
+    "merge_models": _method(SESSIONS, "MergeModels", merge_models.merge_models, _always),
+    "diff_models": _method(SESSIONS, "DiffModels", diff_models.diff_models),
 }
 """bnserve's own methods, by the name of their field in a stream's Call."""
 

@@ -11,6 +11,7 @@ from bnserve_kernels.errors import Error, InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors
 from bnserve_protos.wire.sockets import FrameSocket
+from bnserve_server.handlers.writing import BYTES_A_CHANNEL
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
 from bnserve_server.rpc.channels import DISCONNECTED, DirectChannel, GrpcChannel, Watchdog
 from bnserve_server.rpc.direct import DirectListener
@@ -181,6 +182,9 @@ class Stream:
         if not request.HasField("open"):
             raise InvalidArgument("request: it is missing, or newer than this server")
         response.retention = self._services.config.retention_seconds
+        response.max_channels = self._services.config.max_channels
+        response.max_model_channels = self._services.budget.total // BYTES_A_CHANNEL
+        response.max_tensor_bytes = self._services.config.max_tensor_bytes
         response.numbers_writes = True
         response.replicated = self._services.store.database.shared
         self._wants_heartbeat |= request.open.heartbeat
