@@ -7,7 +7,7 @@ from bnserve.calls.requests import put_axes, put_tensors
 from bnserve.handles import ClientHandle
 from bnserve.transport.call import Call, Plan
 from bnserve_kernels import checks
-from bnserve_kernels.arrays import Array, TensorLike, as_array
+from bnserve_kernels.arrays import Array, TensorLike, as_array, bfloat16
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.results import Moments
@@ -53,7 +53,7 @@ def empty(self: ClientHandle, shape: Axes, dtype: DTypeLike = np.float32) -> Pla
     if min(sizes, default=0) < 0:
         raise invalid("shape", "sizes ≥ 0", sizes)
     try:
-        sample = as_array("dtype", np.empty(0, dtype))
+        sample = as_array("dtype", np.empty(0, bfloat16() if str(dtype) == "bfloat16" else dtype))
     except TypeError:
         raise invalid("dtype", "a NumPy dtype", repr(dtype)) from None
     spec = tensors.Spec(sample.dtype, sizes, tuple(range(len(sizes))))

@@ -17,7 +17,7 @@ from bnserve.local.replica import View
 from bnserve.results import Result, Saved, Statistics, Sync, Update, warn_of
 from bnserve.transport.call import Plan
 from bnserve_kernels import checks, pooling, step
-from bnserve_kernels.arrays import BFLOAT16, FLOAT16, Array, TensorLike, as_array, result_dtype
+from bnserve_kernels.arrays import Array, TensorLike, as_array, result_dtype
 from bnserve_kernels.checks import Axes
 from bnserve_kernels.errors import InvalidArgument
 from bnserve_kernels.results import Gradients, Moments, reshaped
@@ -129,7 +129,7 @@ def _sample(near: LocalHandle, x: Array) -> Result | None:
         return None
     if record.frozen or settings.averaging != "pooled" or x.size != view.added.mean.size:
         return None
-    if not x.flags.c_contiguous or x.dtype in (FLOAT16, BFLOAT16):
+    if not x.flags.c_contiguous or result_dtype(x.dtype).itemsize < 4:
         return None
     if sample is None or sample[0] is not settings or sample[1] != x.shape:
         near.sample = sample = settings, x.shape, settings.layout_for(x, None).axes

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnserve_kernels import checks, layout
-from bnserve_kernels.arrays import FLOATS, INTEGERS, Array, DType, Shape, Vector, result_dtype
+from bnserve_kernels.arrays import Array, DType, Shape, Vector, bfloat16, result_dtype
 from bnserve_kernels.conventions import MAX_RANK
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
@@ -17,8 +17,9 @@ INLINE_BYTES = 32 << 10
 """Above this, protobuf's own copies of a tensor cost more than an attachment's bookkeeping."""
 INLINE_TOTAL = 1 << 20
 
-_CODES = {dtype: pb.DType.Value(f"D_TYPE_{dtype.name.upper()}") for dtype in FLOATS + INTEGERS}
-_DTYPES = {int(code): dtype for dtype, code in _CODES.items()}
+_NAMES = {
+    int(code): name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.items() if code
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class Spec:
     def header(self) -> bytes:
         order = () if self.row_major else self.order
         return pb.Tensor(
-            dtype=_CODES[self.dtype], shape=self.shape, order=order
+            dtype=pb.DType.Value(f"D_TYPE_{self.dtype.name.upper()}"), shape=self.shape, order=order
         ).SerializeToString()
 
     def matches(self, other: "Spec") -> bool:
@@ -95,12 +96,13 @@ def described(name: str, message: pb.Tensor) -> Spec:
 
 @functools.lru_cache(maxsize=4096)
 def _described(name: str, code: int, shape: Shape, order: layout.Order) -> Spec:
-    if code not in _DTYPES:
+    if code not in _NAMES:
         raise invalid(name, "a tensor with a dtype", f"dtype {code}" if code else "none")
     row_major = tuple(range(len(shape)))
     if order and tuple(sorted(order)) != row_major:
         raise invalid(f"{name}.order", f"each of the axes {row_major} once", order)
-    spec = Spec(_DTYPES[code], shape, order or row_major)
+    dtype = bfloat16() if code == pb.D_TYPE_BFLOAT16 else np.dtype(_NAMES[code])
+    spec = Spec(dtype, shape, order or row_major)
     if min(shape, default=0) < 0 or spec.span >= 2**59:
         raise invalid(f"{name}.shape", "sizes ≥ 0 that an array can have", shape)
     # The order of axes of size 1 means nothing, and must not set equal tensors apart.

@@ -186,7 +186,6 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         self._path = path
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         data = cache.read(self._path)
         return CompileResult._rebuild(context, *pickle.loads(data)) if data else None
 
