@@ -45,8 +45,10 @@ class Config:
     tls_client_ca: Path | None = _option(
         None, "Require client certificates signed by this authority."
     )
-    token_file: Path | None = _option(None, "Read-write tokens, one a line.")
-    read_token_file: Path | None = _option(None, "Read-only tokens, one a line.")
+    token_file: Path | None = _option(
+        None, "Read-write tokens, one a line, each with any name=, models= and max-bytes=."
+    )
+    read_token_file: Path | None = _option(None, "Read-only tokens, in the same form.")
     insecure: bool = _option(
         False, "Listen beyond loopback without TLS and a token or client certificates."
     )
@@ -73,6 +75,10 @@ class Config:
     max_stored_bytes: int = _limit(64 * GiB, "Sessions and snapshots in the store.", size=True)
     max_receipt_bytes: int = _limit(
         GiB, "What the store keeps to answer retries.", size=True, least=MiB
+    )
+    max_history: int = _limit(100, "Entries in the history of one model.")
+    max_history_bytes: int = _limit(
+        GiB, "All history, with what it keeps for undo.", size=True, least=0
     )
     max_sync_groups: int = _limit(1024, "Sync rounds that wait at once.")
     max_sync_size: int = _limit(1024, "Ranks in a sync group.")

@@ -7,10 +7,10 @@ from time import perf_counter
 from typing import TypeVar
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.errors import PermissionDenied
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.tensors import INLINE, Reader, Spec, Writer
 from bnserve_server.budget import Budget
+from bnserve_server.callers import Caller
 from bnserve_server.kept_inputs import input_gone
 from bnserve_server.observability.metrics import COMMIT, QUEUE, Metrics
 
@@ -29,15 +29,15 @@ class CallContext(Reader):
         "_metrics",
         "_reserved",
         "_timeout",
+        "caller",
         "kept_handles",
-        "writable",
         "writer",
     )
 
-    def __init__(self, budget: Budget, metrics: Metrics, writable: bool, timeout: float) -> None:
+    def __init__(self, budget: Budget, metrics: Metrics, caller: Caller, timeout: float) -> None:
         self.attachments = ()
         self.writer: Writer = INLINE
-        self.writable = writable
+        self.caller = caller
         self.kept_handles: set[bytes] | None = None
         """The handles of the inputs that the call's stream keeps. None in a unary call."""
         self._budget, self._metrics, self._timeout = budget, metrics, timeout
@@ -51,12 +51,6 @@ class CallContext(Reader):
     @property
     def is_waiting_for_ranks(self) -> bool:
         return self._budget.holds(self)
-
-    def require_write(self) -> None:
-        if not self.writable:
-            raise PermissionDenied(
-                "the token is read-only, so the call may not update, sync or keep"
-            )
 
     async def reserve(self, nbytes: int) -> None:
         if not self._budget.try_reserve(nbytes):

@@ -4,18 +4,16 @@ import contextlib
 import dataclasses
 import gc
 import inspect
-import re
 import resource
 import signal
 from typing import Any, Literal
 
 import typer
 
+from bnserve_server import sizes
 from bnserve_server.cli.options import declare, option
 from bnserve_server.cli.output import errors_as_messages
 from bnserve_server.config import Config
-
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: Any) -> None:
@@ -50,12 +48,10 @@ def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: A
 
 
 def parse_size(text: str | int) -> int:
-    """Parse a size: bytes, or a number with a unit such as MiB, Gi or GB."""
-    if not (parts := _SIZE.fullmatch(str(text).strip())):
-        raise typer.BadParameter(f"expected a size such as 512MiB or 4GB, got {text!r}")
-    number, prefix, binary = parts.groups()
-    power = " kmgt".index((prefix or " ").lower())
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    try:
+        return sizes.parse(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _option(field: "dataclasses.Field[Any]") -> inspect.Parameter:

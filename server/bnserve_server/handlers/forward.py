@@ -181,7 +181,9 @@ class Forward:
             message.epsilon, message.epsilon_outside = self._formula()
         if request.keep and (x.device == "cuda" or not self.call.is_shared(request.x)):
             self.call.release(x.spec.nbytes)
-            response.kept = self.services.kept.add(x.x, self.call.kept_handles)
+            response.kept = self.services.kept.add(
+                x.x, self.call.caller.scope, self.call.kept_handles
+            )
 
 
 def _mode(request: pb.ForwardRequest) -> step.Mode:

@@ -95,7 +95,7 @@ class Input:
         if self._x is None:
             request = self._request
             if isinstance(request, pb.BackwardRequest) and request.HasField("kept"):
-                self._x = self._services.kept.get(request.kept)
+                self._x = self._services.kept.get(request.kept, self._call.caller.scope)
             else:
                 self._x = self._call.take("x", request.x, self.spec)
         return self._x

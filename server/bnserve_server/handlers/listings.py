@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
 from bnserve_server import limits
+from bnserve_server.callers import Scope
 from bnserve_server.context import CallContext
 from bnserve_server.handlers.models import place_of
 from bnserve_server.services import Services
@@ -23,7 +24,7 @@ async def list_sessions(
     place = place_of(services, request.model) if request.HasField("model") else None
     after, size = _page(request)
     found = await services.store.read(
-        lambda transaction: transaction.summaries(place, after, size + 1)
+        lambda transaction: transaction.summaries(place, call.caller.scope, after, size + 1)
     )
     response.sessions.extend(rows.decode_summary(*row) for row in found[:size])
     response.next_page_token = _token(found, size)
@@ -35,9 +36,13 @@ async def list_models(
     request: pb.ListModelsRequest,
     response: pb.ListModelsResponse,
 ) -> None:
-    only = request.model and limits.name(services.config, "model", request.model)
+    scope = call.caller.scope
+    if request.model:
+        scope = Scope(frozenset([limits.name(services.config, "model", request.model)]), ())
     after, size = _page(request)
-    found = await services.store.read(lambda transaction: transaction.models(only, after, size + 1))
+    found = await services.store.read(
+        lambda transaction: transaction.models(scope, after, size + 1)
+    )
     for model, snapshot, layers in found[:size]:
         response.models.add(ref=pb.ModelRef(model=model, snapshot=snapshot), layers=layers)
     response.next_page_token = _token(found, size)

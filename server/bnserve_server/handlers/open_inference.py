@@ -64,7 +64,9 @@ async def model_ready(
     response: oip.ModelReadyResponse,
 ) -> None:
     with contextlib.suppress(NotFound):
-        response.ready = (await _session(services, request.name, request.version)).state.primed
+        response.ready = (
+            await _session(services, call, request.name, request.version)
+        ).state.primed
 
 
 async def model_metadata(
@@ -73,7 +75,9 @@ async def model_metadata(
     request: oip.ModelMetadataRequest,
     response: oip.ModelMetadataResponse,
 ) -> None:
-    shape = _shortest_shape((await _session(services, request.name, request.version)).settings)
+    shape = _shortest_shape(
+        (await _session(services, call, request.name, request.version)).settings
+    )
     response.name, response.platform = request.name, "bnserve"
     response.versions.append(_VERSION)
     response.inputs.add(name="x", datatype="FP32", shape=shape)
@@ -87,7 +91,7 @@ async def model_infer(
     response: oip.ModelInferResponse,
 ) -> None:
     _check(request)
-    session = await _session(services, request.model_name, request.model_version)
+    session = await _session(services, call, request.model_name, request.model_version)
     [x] = request.inputs
     asked = pb.ForwardRequest(
         x=pb.Tensor(dtype=_DATATYPES[x.datatype][0], shape=x.shape, attachment=0),
@@ -105,14 +109,17 @@ async def model_infer(
     response.raw_output_contents.append(answer.y.data)
 
 
-async def _session(services: Services, name: str, version: str) -> Record:
-    """Find the session named MODEL/LAYER or MODEL. Of several ways to split, the longest wins."""
+async def _session(services: Services, call: CallContext, name: str, version: str) -> Record:
+    """Find the session named MODEL/LAYER or MODEL. The longest MODEL in scope wins."""
     if version not in ("", _VERSION):
         message = f"the only version of a model is {_VERSION!r}, not {version[:60]!r}"
         raise NotFound(message, "NO_SESSION")
     longest = services.config.max_name_bytes
     cuts = [cut for cut in range(min(len(name) - 1, longest), 0, -1) if name[cut] == "/"]
-    for model, layer in [*((name[:cut], name[cut + 1 :]) for cut in cuts), (name, "default")]:
+    splits = [*((name[:cut], name[cut + 1 :]) for cut in cuts), (name, "default")]
+    if not (splits := [split for split in splits if call.caller.scope.has(split[0])]):
+        raise call.caller.refusal(name)
+    for model, layer in splits:
         possible = all(0 < len(part.encode()) <= longest for part in (model, layer))
         if possible and (
             found := await services.sessions.find(pb.SessionRef(model=model, layer=layer))

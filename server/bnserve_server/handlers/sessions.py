@@ -29,7 +29,7 @@ async def create_session(
     if session := await lookup(request.session):
         values.put_summary(call.writer, response.session, writing.agreeing(session, choices))
         return None
-    call.require_write()
+    call.caller.require_write()
     channels = conventions.create(choices).channels
     limits.channels(services.config, channels)
     await call.admit(writing.BYTES_A_CHANNEL * math.prod(channels))

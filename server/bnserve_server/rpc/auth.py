@@ -1,32 +1,75 @@
 """Bearer tokens and TLS certificates, from files that may be replaced while the server runs."""
 
+import dataclasses
+import functools
 import hashlib
 import logging
+import re
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import grpc
 
 from bnserve_kernels.errors import FailedPrecondition, InvalidArgument, Unauthenticated
 from bnserve_protos.wire.channel import pem
-from bnserve_protos.wire.tokens import tokens_in
+from bnserve_protos.wire.tokens import Line, lines_in
+from bnserve_server import sizes
+from bnserve_server.callers import Caller, Scope
 from bnserve_server.config import Config
 from bnserve_server.observability.logs import log
 
 T = TypeVar("T")
 
 _RELOAD_SECONDS = 1.0
+_ATTRIBUTES = {
+    "commonName": "CN",
+    "countryName": "C",
+    "domainComponent": "DC",
+    "localityName": "L",
+    "organizationName": "O",
+    "organizationalUnitName": "OU",
+    "stateOrProvinceName": "ST",
+    "streetAddress": "street",
+    "userId": "UID",
+}
+"""The short names of a subject's attributes."""
+
+
+class Credentials(NamedTuple):
+    """What a client has presented, on any transport."""
+
+    digest: bytes
+    """The hash of its bearer token, or empty if it sent none."""
+    subject: str
+    """The subject of its verified certificate, or empty if it has none."""
+
+    @classmethod
+    def of(cls, authorization: str, subject: str = "") -> "Credentials":
+        """Make them from the value of an Authorization header."""
+        is_bearer = authorization[:7].lower() == "bearer "
+        return cls(_digest(authorization[7:].strip()) if is_bearer else b"", subject)
+
+
+class _Grant(NamedTuple):
+    """What one line of a token file allows."""
+
+    caller: Caller
+    is_named: bool
+
+
+_OPEN = _Grant(Caller(), is_named=False)
 
 
 class Tokens:
-    """Checks bearer tokens. It compares digests, so no timing depends on a token's own bytes."""
+    """Turns credentials into callers. It compares digests, so no timing depends on a token."""
 
     def __init__(self, config: Config) -> None:
-        files = config.token_file, config.read_token_file
-        self._known = Reloading("tokens", files, _rights) if any(files) else None
+        self._files = files = config.token_file, config.read_token_file
+        self._asks_certificate = config.tls_client_ca is not None
+        self._known = Reloading("tokens", files, self._parse) if any(files) else None
         if self._known and not self._known.current():
             raise FailedPrecondition("the token files hold no token")
 
@@ -34,19 +77,30 @@ class Tokens:
     def required(self) -> bool:
         return self._known is not None
 
-    def presented(self, context: Any) -> bytes:
-        """Return the digest of the token in a call's metadata."""
-        return _presented(context.invocation_metadata()) if self._known else b""
+    def presented(self, context: Any) -> Credentials:
+        """Return the credentials of a gRPC call."""
+        subjects = context.auth_context().get("x509_subject", ()) if self._asks_certificate else ()
+        header = _authorization(context.invocation_metadata()) if self._known else ""
+        return Credentials.of(header, b"".join(subjects).decode(errors="replace"))
 
-    def check(self, digest: bytes) -> bool:
-        """Return whether the token may write. Raise unless it may at least read."""
-        if self._known is None:
-            return True
-        writable = self._known.current().get(digest)
-        if writable is None:
+    def check(self, credentials: Credentials) -> Caller:
+        """Return the caller that has these credentials, or raise `Unauthenticated`."""
+        digest, subject = credentials
+        grant = self._known.current().get(digest) if self._known else _OPEN
+        if grant is None:
             problem = "does not know the one that was sent" if digest else "none was sent"
             raise Unauthenticated(f"the server needs a valid token, and {problem}")
-        return writable
+        return _renamed(grant.caller, subject) if subject and not grant.is_named else grant.caller
+
+    def _parse(self, *contents: bytes | None) -> dict[bytes, _Grant]:
+        """Map each token's digest to its grant. A token in both files has the read-only one."""
+        grants: dict[bytes, _Grant] = {}
+        for path, content, writable in zip(self._files, contents, (True, False), strict=True):
+            try:
+                grants |= _grants(Path(path or "").name, content or b"", writable)
+            except ValueError as error:
+                raise ValueError(f"in {path}, {error}") from None
+        return grants
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):
@@ -60,7 +114,8 @@ class TokenInterceptor(grpc.aio.ServerInterceptor):
     ) -> Any:
         handler = await continuation(handler_call_details)
         try:
-            self._tokens.check(_presented(handler_call_details.invocation_metadata))
+            header = _authorization(handler_call_details.invocation_metadata)
+            self._tokens.check(Credentials.of(header))
         except Unauthenticated as error:
             path = handler_call_details.method
             return handler and self._refusal(path, error.with_traceback(None))
@@ -140,17 +195,46 @@ class Reloading(Generic[T]):
         return [Path(path).read_bytes() if path else None for path in self._paths]
 
 
-def _rights(read_write: bytes | None, read_only: bytes | None) -> dict[bytes, bool]:
-    """Map each token's digest to whether it may write. A token in both files is read-only."""
-    files = (read_write, True), (read_only, False)
-    return {_digest(token): writes for text, writes in files for token in tokens_in(text or b"")}
+def subject_of(certificate: Mapping[str, Any] | None) -> str:
+    """Return the subject in what `ssl`'s `getpeercert` gives, spelt as gRPC spells it."""
+    return ",".join(
+        "+".join(f"{_ATTRIBUTES.get(key, key)}={_escaped(value)}" for key, value in reversed(part))
+        for part in reversed((certificate or {}).get("subject", ()))
+    )
 
 
-def _presented(metadata: Any) -> bytes:
-    for key, value in metadata or ():
-        if key == "authorization" and value[:7].lower() == "bearer ":
-            return _digest(value[7:].strip())
-    return b""
+def _escaped(value: str) -> str:
+    """Escape a value of a distinguished name, by RFC 2253."""
+    value = re.sub(r'[,+"\\<>;]|^[ #]| $', r"\\\g<0>", value)
+    return "".join(chr(byte) if 32 <= byte < 127 else f"\\{byte:02X}" for byte in value.encode())
+
+
+def _grants(file: str, content: bytes, writable: bool) -> dict[bytes, _Grant]:
+    first: dict[str, Line] = {}
+    for line in lines_in(content):
+        if (earlier := first.setdefault(line.token, line)).options != line.options:
+            raise ValueError(f"line {line.number} gives line {earlier.number}'s token new options")
+    return {_digest(token): _grant(file, line, writable) for token, line in first.items()}
+
+
+def _grant(file: str, line: Line, writable: bool) -> _Grant:
+    options = line.options
+    try:
+        scope = Scope.of(options.get("models", "*").split(","))
+        max_bytes = sizes.parse(options["max-bytes"]) if "max-bytes" in options else None
+    except ValueError as error:
+        raise ValueError(f"line {line.number} has bad options: {error}") from None
+    name = options.get("name", f"{file}:{line.number}")
+    return _Grant(Caller(name, writable, scope, max_bytes), "name" in options)
+
+
+@functools.lru_cache(1024)  # A stream asks again at each frame.
+def _renamed(caller: Caller, name: str) -> Caller:
+    return dataclasses.replace(caller, name=name)
+
+
+def _authorization(metadata: Any) -> str:
+    return next((value for key, value in metadata or () if key == "authorization"), "")
 
 
 def _digest(token: str) -> bytes:

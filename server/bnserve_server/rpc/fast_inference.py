@@ -20,6 +20,7 @@ from bnserve_kernels.results import reshaped
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.values import Record
+from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.handlers import inputs
 from bnserve_server.observability.metrics import KERNEL, SEND
@@ -37,6 +38,7 @@ _MOST_TEMPLATES, _MOST_KEY_BYTES, _LONGEST_RUN = 4096, 2048, 256
 class _Template(NamedTuple):
     """What the repeats of one inference have in common."""
 
+    model: str
     session_id: str
     dtype: DType
     shape: tuple[int, int, int]
@@ -82,18 +84,26 @@ class FastInference:
         reply = b"".join(pb.Reply(forward=part).SerializeToString() for part in parts)
         shape = layout.outer, layout.channels, layout.inner
         self._templates[key] = _Template(
-            session.id, spec.dtype, shape, spec.nbytes, bool(data), reply[: len(reply) - len(data)]
+            session.model,
+            session.id,
+            spec.dtype,
+            shape,
+            spec.nbytes,
+            bool(data),
+            reply[: len(reply) - len(data)],
         )
 
-    async def answer(self, stream: StreamState, calls: Sequence[pb.Call], start: int) -> int:
+    async def answer(
+        self, stream: StreamState, caller: Caller, calls: Sequence[pb.Call], start: int
+    ) -> int:
         """Answer calls from `start` on that repeat a known inference, and return how many."""
         began, request = perf_counter(), calls[start].forward
         key, data = _split(request)
         template = self._templates.get(key)
-        session = (
-            await self._session(request) if template and template.is_inline == bool(data) else None
-        )
-        if not (template and session and session.id == template.session_id):
+        if not (template and template.is_inline == bool(data) and caller.scope.has(template.model)):
+            return 0
+        session = await self._session(request)
+        if not (session and session.id == template.session_id):
             return 0
         run: list[bytes] = _run_of(calls, start, key, template.nbytes) if data else [data]
         reserved = 4 * template.nbytes * len(run)

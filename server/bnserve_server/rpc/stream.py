@@ -11,6 +11,7 @@ from bnserve_kernels.errors import Error, InvalidArgument
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors
 from bnserve_protos.wire.sockets import FrameSocket
+from bnserve_server.callers import Caller
 from bnserve_server.handlers.writing import BYTES_A_CHANNEL
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
 from bnserve_server.rpc.channels import DISCONNECTED, DirectChannel, GrpcChannel, Watchdog
@@ -59,12 +60,14 @@ class Stream:
             kept=set(),
             unanswered=set(),
         )
-        self._token = admission.tokens.presented(context)
+        self._credentials = admission.tokens.presented(context)
+        self._caller: Caller
+        """Who sent the latest frame, by the token file as it then was."""
         self._opening: pb.OpenRequest | None = None
         self._offers: list[pb.DirectOffer] = []
         self._direct: DirectChannel | None = None
         self._heartbeat: asyncio.TimerHandle | None = None
-        self._writable = self._draining = self._wants_heartbeat = False
+        self._draining = self._wants_heartbeat = False
         self._is_starting = False
         """Whether a call is being started. One on the fast path is never among `unanswered`."""
         self._turn_ends = 0.0
@@ -102,7 +105,9 @@ class Stream:
                 if self._wants_heartbeat and self._heartbeat is None:
                     self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_beat)
                 is_repeat = field == "forward" and call.forward.HasField("known_version")
-                if is_repeat and (count := await self._fast.answer(state, calls, started)):
+                if is_repeat and (
+                    count := await self._fast.answer(state, self._caller, calls, started)
+                ):
                     started += count
                 else:
                     started += 1
@@ -128,9 +133,9 @@ class Stream:
     def _inspect(self, frame: pb.StreamRequest) -> None:
         """Check the token again, and act on all of a frame but its calls and its chunk."""
         self._services.metrics.received[LABELS] += 1
-        self._writable = self._admission.tokens.check(self._token)
+        self._caller = self._admission.tokens.check(self._credentials)
         for handle in frame.release[:]:
-            self._services.kept.release(handle)
+            self._services.kept.release(handle, self._caller.scope)
         if frame.HasField("shared_bytes"):
             self._state.shared.shrink(frame.shared_bytes)
         if frame.use_direct:
@@ -146,7 +151,7 @@ class Stream:
     async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
         """Run a call's handler, and send its reply now or from a task that awaits the commit."""
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
-        call = StreamCall(self._state, message, is_last, self._writable)
+        call = StreamCall(self._state, message, is_last, self._caller)
         reply = Reply(self._state, call, method, message.id)
         try:
             if method:

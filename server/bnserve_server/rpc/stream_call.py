@@ -15,6 +15,7 @@ from bnserve_protos import v1 as pb
 from bnserve_protos.wire import errors, frames
 from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_of
 from bnserve_server import limits
+from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.observability.metrics import RECEIVE, SEND
 from bnserve_server.rpc.inbox import Inbox
@@ -54,11 +55,11 @@ class StreamCall(CallContext):
     writer: "_Sender"
 
     def __init__(
-        self, stream: StreamState, message: pb.Call, is_last: bool, writable: bool
+        self, stream: StreamState, message: pb.Call, is_last: bool, caller: Caller
     ) -> None:
         services = stream.services
         timeout = services.config.stall_seconds
-        CallContext.__init__(self, services.budget, services.metrics, writable, timeout)
+        CallContext.__init__(self, services.budget, services.metrics, caller, timeout)
         self.kept_handles = stream.kept
         self.writer = _Sender(stream.outbox, message.id)
         self._stream, self._message, self._is_last = stream, message, is_last

@@ -10,6 +10,7 @@ import grpc
 from bnserve_kernels.errors import DeadlineExceeded, Error, invalid
 from bnserve_protos.wire import frames
 from bnserve_protos.wire.tensors import Spec
+from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.observability.metrics import RECEIVE, SEND
 from bnserve_server.observability.series import Labels
@@ -99,8 +100,8 @@ class _UnaryCall(CallContext):
 
     __slots__ = ("_admission",)
 
-    def __init__(self, admission: Admission, writable: bool) -> None:
-        super().__init__(admission.services.budget, admission.services.metrics, writable, timeout=0)
+    def __init__(self, admission: Admission, caller: Caller) -> None:
+        super().__init__(admission.services.budget, admission.services.metrics, caller, timeout=0)
         self._admission = admission
 
     async def admit(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bnserve_kernels.running import State
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
+from bnserve_server.callers import EVERY_MODEL, Scope
 from bnserve_server.config import Config
 from bnserve_server.store import rows
 from bnserve_server.store.database import Database, Row
@@ -124,24 +125,25 @@ class Transaction:
         return Record(old.model, old.layer, old.id, old.settings, state, *rest)
 
     def summaries(
-        self, model: tuple[str, str] | None, after: Sequence[str], count: int
+        self, model: tuple[str, str] | None, scope: Scope, after: Sequence[str], count: int
     ) -> list[Row]:
-        """List (model, layer, summary) for one model or snapshot, or for every live session."""
+        """List (model, layer, summary) for one model or snapshot, or for all that is in scope."""
         columns = "SELECT model, layer, summary FROM bnserve_sessions WHERE"
         if model is None:
-            rest = "snapshot = '' AND (model, snapshot, layer) > (?, '', ?)"
+            within, names = _within(scope)
+            rest = f"{within} AND snapshot = '' AND (model, snapshot, layer) > (?, '', ?)"
             order = "ORDER BY model, snapshot, layer LIMIT ?"
-            return self._execute(f"{columns} {rest} {order}", [*after, count])
+            return self._execute(f"{columns} {rest} {order}", [*names, *after, count])
         rest = "model = ? AND snapshot = ? AND layer > ? ORDER BY layer LIMIT ?"
         return self._execute(f"{columns} {rest}", [*model, after[1], count])
 
-    def models(self, model: str, after: Sequence[str], count: int) -> list[Row]:
-        """List (model, snapshot, layers) for `model`, or for every model if it is empty."""
-        only, parameters = ("model = ? AND", [model]) if model else ("", [])
+    def models(self, scope: Scope, after: Sequence[str], count: int) -> list[Row]:
+        """List (model, snapshot, layers) for the models in `scope`."""
+        within, names = _within(scope)
         return self._execute(
-            f"SELECT model, snapshot, COUNT(*) FROM bnserve_sessions WHERE {only} "
+            f"SELECT model, snapshot, COUNT(*) FROM bnserve_sessions WHERE {within} AND "
             "(model, snapshot) > (?, ?) GROUP BY model, snapshot ORDER BY model, snapshot LIMIT ?",
-            [*parameters, *after, count],
+            [*names, *after, count],
         )
 
     def totals(self) -> Row:
@@ -223,3 +225,15 @@ class Transaction:
                 self._execute(add, [-more for more in growth])
                 what = f"a total of {total} {unit.replace('_', ' ')}"
                 raise limits.exceeded(self._config, f"max_{unit}", what)
+
+
+def _within(scope: Scope) -> tuple[str, list[str]]:
+    """Return the SQL condition that `model` is in `scope`, and its parameters."""
+    if scope is EVERY_MODEL:
+        return "TRUE", []
+    names = sorted(scope.names)
+    terms = [f"model IN ({', '.join('?' * len(names))})"] if names else []
+    for prefix in scope.prefixes:
+        terms.append("model >= ? AND model < ?")
+        names += prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
+    return f"({' OR '.join(terms)})", names
