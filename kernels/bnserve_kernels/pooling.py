@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy import empty
 
-from bnserve_kernels import checks, running
+from bnserve_kernels import cache, checks, running
 from bnserve_kernels.arrays import FLOAT32, FLOAT64, Array, DType, Shape, Vector
 from bnserve_kernels.checks import MAX_COUNT
 from bnserve_kernels.conventions import Settings
@@ -124,4 +124,7 @@ def _add_compiled(
 
 @functools.cache
 def _compiled() -> Any:
-    return importlib.import_module("bnserve_kernels.cpu.pooling")
+    """Load the kernels, one process at a time, so that a crowd starts only one compiler."""
+    folder = importlib.import_module("bnserve_kernels.cpu.jit.compile").cache_folder()
+    with cache.lock_if_missing(folder / "pooling"):
+        return importlib.import_module("bnserve_kernels.cpu.pooling")

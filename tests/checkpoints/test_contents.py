@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import random
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -14,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 import torch
 from safetensors.numpy import save_file
 
@@ -276,3 +278,18 @@ def test_the_async_client_reads_a_mapping_on_another_thread(server, model):
     assert asyncio.run(main()).layers == ["bn"]
     assert threads
     assert threading.current_thread() not in threads
+
+
+def test_a_program_that_has_not_imported_ml_dtypes_loads_bfloat16(server, model, tmp_path):
+    values = np.array([1.5, 2.5], ml_dtypes.bfloat16)
+    safetensors.numpy.save_file(
+        {"bn.running_mean": values, "bn.running_var": values}, path := tmp_path / "m.safetensors"
+    )
+    script = f"""
+import sys, bnserve
+assert "ml_dtypes" not in sys.modules
+with bnserve.connect({server.address!r}) as client:
+    client.model({model!r}).load({str(path)!r})
+    assert client.session({model!r}, "bn").state().mean.tolist() == [1.5, 2.5]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,7 +15,7 @@ from bnserve.checkpoints.source import Source, StoredLayer, under_prefix
 from bnserve.files import replacing
 from bnserve.transport.endpoint import File
 from bnserve_kernels import conventions
-from bnserve_kernels.arrays import Shape, TensorLike
+from bnserve_kernels.arrays import Shape, TensorLike, bfloat16
 from bnserve_kernels.errors import InvalidArgument
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
@@ -33,6 +33,8 @@ class SafetensorsSource(Source):
         return tuple(self._file.get_slice(key).get_shape())
 
     def read(self, key: str) -> TensorLike:
+        if self._file.get_slice(key).get_dtype() == "BF16":
+            bfloat16()  # The library asks NumPy for that dtype by its name.
         return self._file.get_tensor(key)
 
     def layers(self, prefix: str) -> dict[str, StoredLayer]:

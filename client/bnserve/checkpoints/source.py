@@ -9,7 +9,7 @@ from typing import NamedTuple
 from zipfile import ZipFile
 
 from bnserve.checkpoints.keys import Keys, convention_of, find_layers, parse, without_prefix
-from bnserve_kernels.arrays import BFLOAT16, Array, DType, Shape, TensorLike
+from bnserve_kernels.arrays import Array, DType, Shape, TensorLike, bfloat16
 from bnserve_kernels.conventions import Choices
 from bnserve_kernels.errors import ResourceExhausted
 
@@ -86,7 +86,7 @@ def require_numbers(key: str, dtype: DType) -> None:
 
 def as_numbers(array: Array) -> Array:
     """Return an array from a .npy or HDF5 file, both of which store bfloat16 as two raw bytes."""
-    return array.view(BFLOAT16) if array.dtype == "V2" else array
+    return array.view(bfloat16()) if array.dtype == "V2" else array
 
 
 def check_json_size(name: str, nbytes: int) -> None:
