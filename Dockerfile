@@ -19,13 +19,13 @@ FROM base AS runtime
 COPY --from=build --chown=10001:10001 /var/cache/bnserve /var/cache/bnserve
 RUN install -d -o 10001 -g 10001 -m 700 /data
 # Beyond loopback the server starts only with TLS and a token or client certificates,
-# or with BNSERVE_INSECURE=true.
-ENV BNSERVE_LISTEN=0.0.0.0:50051 \
-    BNSERVE_METRICS=0.0.0.0:9464 \
+# or with BNSERVE_INSECURE=true. [::] is every address, IPv4 or IPv6.
+ENV BNSERVE_LISTEN=[::]:50051 \
+    BNSERVE_METRICS=[::]:9464 \
     BNSERVE_STORE=/data/store.sqlite
 USER 10001:10001
 VOLUME ["/data", "/var/cache/bnserve"]
-# 50052 is for BNSERVE_DIRECT=0.0.0.0:50052.
+# 50052 is for BNSERVE_DIRECT=[::]:50052.
 EXPOSE 50051 50052 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python3", "-c", "import http.client, os, sys; port = os.environ['BNSERVE_METRICS'].split(':')[-1]; probe = http.client.HTTPConnection('127.0.0.1', int(port)); probe.request('GET', '/readyz'); sys.exit(probe.getresponse().status != 200)"]

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import time
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+import bnserve
 from bnserve_server.cli import app
 from bnserve_server.cli.serve import parse_size
 from testing.servers import cli, free_port
@@ -102,8 +106,69 @@ def test_an_absent_server_is_one_line():
     assert done.stderr.startswith("bnserve: no bnserve server at 127.0.0.1:")
 
 
+def test_a_refused_connection_is_a_prompt_and_plain_error(run):
+    address, began = f"127.0.0.1:{free_port()}", time.monotonic()
+    printed = run("status", "--address", address, status=1)
+    assert printed == f"bnserve: no bnserve server at {address}: the connection was refused\n"
+    assert time.monotonic() - began < 15  # A call waits for 20.
+
+
+def test_show_lists_the_layers_of_a_model_with_no_default_one(run, client, model):
+    assert "does not exist" in run("show", model, status=1)
+    client.session(model, "bn1", channels=2)
+    assert run("show", model).splitlines()[1].split()[:2] == ["bn1", "2"]
+    assert "`bnserve ls` lists" in run("show", model, "default", status=1)
+    client.session(model, channels=2)
+    assert run("show", model).splitlines()[1].split() == ["layer", "default"]
+
+
+def test_the_version_is_the_projects(run):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert bnserve.__version__ == project["version"]
+    assert run("--version") == f"bnserve {project['version']}\n"
+
+
+def test_status_says_what_a_server_holds(run, client, model):
+    before = json.loads(run("status", "--json"))
+    for layer in ("bn1", "bn2"):
+        client.session(model, layer, channels=1)
+    client.model(model).snapshot("first")
+    after = json.loads(run("status", "--json"))
+    assert [after[key] - before[key] for key in ("models", "layers", "snapshots")] == [1, 2, 1]
+    assert (after["status"], after["version"]) == ("serving", bnserve.__version__)
+    assert "status      serving" in run("status").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [("sta", ["status"]), ("serve --token-", ["--token-file"])]
+)
+def test_the_shell_completes_commands_and_flags(line, words):
+    asked = {"COMP_WORDS": f"bnserve {line}", "COMP_CWORD": str(len(line.split()))}
+    done = cli(env=os.environ | asked | {"_BNSERVE_COMPLETE": "complete_bash"})
+    assert done.stdout.split() == words
+
+
+@pytest.mark.parametrize("name", ["BNSERVE_TOKENS_FILE", "bnserve_token_file"])
+def test_a_misspelt_variable_is_refused(name, tmp_path):
+    flags = "--listen=127.0.0.1:0", "--metrics=off", f"--store={tmp_path}/store"
+    done = cli("serve", *flags, env=os.environ | {name: "tokens"})
+    assert done.returncode == 1
+    assert f"the variable {name} is no option" in done.stderr
+    assert done.stderr.endswith("The nearest is BNSERVE_TOKEN_FILE\n")
+
+
+def test_the_first_log_line_says_that_a_server_is_open(server):
+    assert {"tls": "off", "tokens": "off"}.items() <= server.events()[0].items()
+
+
 def test_every_flag_of_serve_is_also_a_variable(start_server, tmp_path):
-    server = start_server(env={"BNSERVE_MEMORY_BUDGET": "1.5GiB"})
+    others = {
+        "BNSERVE_ADDRESS": "localhost:1",
+        "BNSERVE_SERVICE_HOST": "10.0.0.1",
+        "BNSERVE_DB_PORT": "tcp://10.0.0.2:5432",
+        "BNSERVE_DB_PORT_5432_TCP_PROTO": "tcp",
+    }
+    server = start_server(env={"BNSERVE_MEMORY_BUDGET": "1.5GiB"} | others)
     assert server.events("serving")[0]["memory_budget"] == 3 << 29
     done = cli("serve", env=os.environ | {"BNSERVE_MAX_RANK": "0"})
     assert (done.returncode, done.stderr) == (1, "bnserve: max_rank: expected at least 1, got 0\n")

@@ -60,4 +60,6 @@ def test_the_installed_command_serves_and_normalizes(environment, tmp_path, monk
         done = servers.cli("forward", "m", "x.npy", "y.npy", "--training", env=os.environ | address)
 
     assert done.returncode == 0, done.stderr
+    assert "cgutils" not in server.log.read_text()
+    assert {event["level"] for event in server.events()} == {"info"}
     np.testing.assert_allclose(np.load("y.npy"), [[-1], [1]], atol=1e-5)

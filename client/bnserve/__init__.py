@@ -1,7 +1,8 @@
 """The bnserve client: batch normalization on a server that keeps the running statistics."""
 
 import importlib
-from types import ModuleType
+import importlib.metadata
+from typing import Any
 
 from bnserve import aio
 from bnserve.blocking import Client, Local, Model, Session, connect
@@ -32,6 +33,8 @@ from bnserve_kernels.errors import (
     Unavailable,
 )
 from bnserve_kernels.results import Gradients, GradientSums, Moments
+
+__version__: str
 
 __all__ = [
     "TLS",
@@ -68,8 +71,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Load a submodule on first use, so that the library that it needs stays optional."""
+def __getattr__(name: str) -> Any:
+    """Load the version or a submodule on first use, so that what they need stays optional."""
+    if name == "__version__":
+        return importlib.metadata.version("bnserve")
     if name in ("gymnasium", "ops", "sb3", "torch"):
         return importlib.import_module(f"bnserve.{name}")
     raise AttributeError(f"module 'bnserve' has no attribute {name!r}")

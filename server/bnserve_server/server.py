@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import importlib.metadata
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from bnserve_protos.wire import buffers
 from bnserve_server import limits
@@ -23,6 +24,8 @@ class Server:
     """Where gRPC is served, with the port that was bound."""
     metrics_address: str | None
     store: str
+    reload: Callable[[], None]
+    """Reads the token and TLS files now. Call it on the server's event loop."""
 
 
 @contextlib.asynccontextmanager
@@ -30,6 +33,11 @@ async def running(config: Config) -> AsyncIterator[Server]:
     """Yield once the server is SERVING, and drain it on the way out."""
     limits.check_options(config)
     buffers.keep_chunks_on_the_heap()
+    security: dict[str, Any] = {
+        "tls": "mutual" if config.tls_client_ca else "on" if config.tls_cert else "off",
+        "tokens": "on" if config.token_file or config.read_token_file else "off",
+    }
+    log(logging.INFO, "starting", **security)
     async with contextlib.AsyncExitStack() as stack:
         database = await asyncio.to_thread(open_database, config.store)
         stack.callback(database.close)
@@ -58,18 +66,19 @@ async def running(config: Config) -> AsyncIterator[Server]:
         version = importlib.metadata.version("bnserve")
         services.metrics.build[version, device, database.kind] = 1
         stack.callback(asyncio.create_task(services.housekeep()).cancel)
-        await listener.open()
+        listener.open()
         log(
             logging.INFO,
             "serving",
             address=listener.address,
             direct=listener.direct_address or "off",
             metrics=metrics_address or "off",
+            **security,
             store=database.location,
             device=device,
             memory_budget=services.budget.total,
             version=version,
         )
-        yield Server(listener.address, metrics_address, database.location)
+        yield Server(listener.address, metrics_address, database.location, listener.reload)
         log(logging.INFO, "draining")
     log(logging.INFO, "stopped")

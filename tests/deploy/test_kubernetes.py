@@ -95,6 +95,9 @@ def test_the_api_server_takes_the_manifests_and_their_parts_meet(kubectl, overla
     probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
     scaled = objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
 
+    # Istio reads a port's protocol from appProtocol, or else from its name up to the first dash.
+    [secured] = [port for port in service["ports"] if port["port"] == 50051]
+    assert secured["appProtocol"] == secured["name"].partition("-")[0] == "tls"
     assert service["clusterIP"] == "None"
     assert service["selector"] == pod["metadata"]["labels"]
     assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == service["selector"]

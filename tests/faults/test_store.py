@@ -122,9 +122,9 @@ def test_a_store_that_cannot_be_trusted_is_refused_and_left_as_it_is(store, spoi
 def test_a_refused_store_ends_the_command_with_one_line(store):
     change(store, "UPDATE bnserve_store SET version = 99")
     done = cli("serve", "--store", store, "--listen=127.0.0.1:0", "--metrics=off")
-    assert done.returncode == 1
-    assert done.stderr.startswith(f"bnserve: the store {store} has format version 99")
-    assert done.stderr.count("\n") == 1
+    starting, refusal = done.stderr.splitlines()
+    assert (done.returncode, "event=starting" in starting) == (1, True)
+    assert refusal.startswith(f"bnserve: the store {store} has format version 99")
 
 
 def test_a_flipped_bit_in_a_session_is_never_served(store):

@@ -32,14 +32,14 @@ spec:
             - name: BNSERVE_STORE
               valueFrom:
                 secretKeyRef: {name: bnserve-store, key: url}
-            - {name: BNSERVE_DIRECT, value: "0.0.0.0:50052"}
+            - {name: BNSERVE_DIRECT, value: "[::]:50052"}
             - {name: BNSERVE_TLS_CERT, value: /etc/bnserve/tls/tls.crt}
             - {name: BNSERVE_TLS_KEY, value: /etc/bnserve/tls/tls.key}
             - {name: BNSERVE_TOKEN_FILE, value: /etc/bnserve/tokens/read-write}
             - {name: BNSERVE_READ_TOKEN_FILE, value: /etc/bnserve/tokens/read-only}
             - {name: BNSERVE_LOG_FORMAT, value: json}
           ports:
-            - {name: grpc, containerPort: 50051}
+            - {name: tls-grpc, containerPort: 50051}
             - {name: tcp-direct, containerPort: 50052}
             - {name: metrics, containerPort: 9464}
           # The server sets its threads and its memory budget from the limits. Small calls keep one

@@ -1,17 +1,18 @@
 """The `bnserve` command. Its modules import the client and the server only when a command runs."""
 
+import importlib.metadata
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from bnserve_server.cli import backups, forward, listing, models, serve
+from bnserve_server.cli import backups, forward, listing, models, serve, status
 from bnserve_server.cli.remote import remote
 
 app = typer.Typer(
     help="Batch normalization as a service.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 for command in (
+    status.status,
     forward.forward,
     listing.ls,
     listing.show,
@@ -39,6 +41,24 @@ for command in (
     backups.recover,
 ):
     app.command()(remote(command))
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"bnserve {importlib.metadata.version('bnserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 def main() -> None:

@@ -44,25 +44,38 @@ def ls(
 def show(
     client: "Client",
     model: Annotated[str, Argument(help="The model's name.")],
-    layer: Annotated[str, Argument(help="The layer's name.")] = "default",
+    layer: Annotated[str | None, Argument(help="The layer's name. By default, 'default'.")] = None,
     as_json: output.Json = False,
 ) -> None:
-    """Show one session's settings and state."""
+    """Show one session's settings and state.
+
+    With no LAYER, a model that has no layer named 'default' has its layers listed.
+    """
+    from bnserve import NotFound
     from bnserve.calls import sessions
     from bnserve.drivers.threads import run
     from bnserve_kernels.running import VECTORS
     from bnserve_protos.wire.values import choices_of
 
-    record = run(client.connection, sessions.record(client.session(model, layer)))
+    try:
+        session = client.session(model, "default" if layer is None else layer)
+    except NotFound:
+        if layer is None:
+            ls(client, model, as_json=as_json)
+            return
+        message = (
+            f"the session {model!r}/{layer!r} does not exist: `bnserve ls` lists those that do"
+        )
+        raise NotFound(message) from None
+    record = run(client.connection, sessions.record(session))
     if as_json:
         output.dump(record)
         return
     state = record.state
-    facts = {"model": model, "layer": layer} | choices_of(record.settings)
+    facts = {"model": model, "layer": session.layer} | choices_of(record.settings)
     facts |= {"count": _span(state.count), "batches": state.batches, "version": state.version}
     facts |= {"status": _status(record.frozen, state.primed), "written": _time(record.written_at)}
-    for name, value in facts.items():
-        output.say(f"{name:<12}{value}")
+    output.facts(facts)
     output.say("")
     vectors = [getattr(state, name).ravel() for name in VECTORS]
     shown = range(min(state.mean.size, _SHOWN_CHANNELS))

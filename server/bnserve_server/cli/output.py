@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +30,12 @@ def report(as_json: bool, data: object, text: str) -> None:
 
 def dump(data: object) -> None:
     typer.echo(json.dumps(data, indent=2, default=_jsonable))
+
+
+def facts(values: Mapping[str, object]) -> None:
+    """Print a line for each name and its value."""
+    for name, value in values.items():
+        say(f"{name:<12}{value}")
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

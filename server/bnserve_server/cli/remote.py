@@ -10,10 +10,18 @@ import typer
 
 from bnserve_server.cli.options import declare, option
 from bnserve_server.cli.output import errors_as_messages, plain
+from bnserve_server.cli.status import require_server
 
+_TIMEOUT_SECONDS = 20.0
 _OPTIONS = [
     option("address", str, "localhost:50051", "The server: HOST:PORT or unix:PATH."),
-    option("timeout", float, 20.0, "Seconds to wait for each call."),
+    option(
+        "timeout",
+        float | None,
+        None,
+        f"Seconds to wait for each call (default {_TIMEOUT_SECONDS:g}). If it is given, the "
+        "command also waits that long for a server that refuses connections.",
+    ),
     option("client_token_file", Path | None, None, "A file that holds the token to send."),
     option("tls", bool, False, "Use TLS with a publicly trusted certificate."),
     option("tls_ca", Path | None, None, "Use TLS, and trust this authority."),
@@ -29,7 +37,7 @@ def remote(command: Callable[..., None]) -> Callable[..., None]:
     def run(
         *,
         address: str,
-        timeout: float,
+        timeout: float | None,
         client_token_file: Path | None,
         tls: bool,
         tls_ca: Path | None,
@@ -46,9 +54,15 @@ def remote(command: Callable[..., None]) -> Callable[..., None]:
             errors_as_messages(),
             warnings.catch_warnings(record=True) as caught,
             bnserve.connect(
-                address, token=client_token_file, tls=security, timeout=timeout, insecure=insecure
+                address,
+                token=client_token_file,
+                tls=security,
+                timeout=_TIMEOUT_SECONDS if timeout is None else timeout,
+                insecure=insecure,
             ) as client,
         ):
+            if timeout is None:
+                require_server(client)
             command(client, **arguments)
         for warning in caught:
             typer.echo(f"bnserve: warning: {plain(warning.message)}", err=True)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
+import logging
 import resource
 import signal
 from typing import Any, Literal
@@ -11,26 +12,38 @@ from typing import Any, Literal
 import typer
 
 from bnserve_server import sizes
-from bnserve_server.cli.options import declare, option
+from bnserve_server.cli.options import check_variables, declare, option
 from bnserve_server.cli.output import errors_as_messages
 from bnserve_server.config import Config
 
 
-def serve(*, log_format: Literal["logfmt", "json"], log_level: str, **options: Any) -> None:
+def serve(
+    context: typer.Context, *, log_format: Literal["logfmt", "json"], log_level: str, **options: Any
+) -> None:
     """Run a server.
 
-    SIGTERM or Ctrl-C stops it once its calls have finished.
+    SIGTERM or Ctrl-C stops it once its calls have finished. SIGHUP reloads its tokens and
+    certificates.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    with errors_as_messages():
+        check_variables(context)
+
     import asyncio
 
     from bnserve_server import server
     from bnserve_server.observability import logs
 
+    def reload(running: server.Server) -> None:
+        logs.log(logging.INFO, "reloading")
+        running.reload()
+
     async def run() -> None:
-        stop = asyncio.Event()
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with server.running(Config(**options)):
+            loop.add_signal_handler(number, stop.set)
+        async with server.running(Config(**options)) as running:
+            loop.add_signal_handler(signal.SIGHUP, reload, running)
             # Calls in flight set off the collector, which would walk all of Numba's objects.
             gc.freeze()
             gc.set_threshold(5000)
@@ -69,6 +82,7 @@ def _option(field: "dataclasses.Field[Any]") -> inspect.Parameter:
 declare(
     serve,
     [
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         *map(_option, dataclasses.fields(Config)),
         option(
             "log_format",

@@ -11,7 +11,7 @@ from socketserver import ThreadingTCPServer
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
-from bnserve_kernels.errors import FailedPrecondition
+from bnserve_server import ports
 from bnserve_server.observability.logs import log
 from bnserve_server.observability.metrics import Metrics
 
@@ -41,27 +41,26 @@ def serving(address: str, metrics: Metrics, is_ready: Callable[[], bool]) -> Ite
 
     Handler.registry.register(metrics)
     ProcessCollector(registry=Handler.registry)
-    host, _, port = address.rpartition(":")
 
     # Not an HTTPServer, which looks up its own name in the DNS before it serves.
     class Server(ThreadingTCPServer):
-        address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-        request_queue_size = 128
+        daemon_threads = True
+
+        def __init__(self, listener: socket.socket) -> None:
+            super().__init__(listener.getsockname(), Handler, bind_and_activate=False)
+            self.socket.close()
+            self.socket = listener
 
         def handle_error(self, request: object, client_address: object) -> None:
             error = sys.exception()
             level = logging.DEBUG if isinstance(error, OSError) else logging.ERROR
             log(level, "a request for metrics failed", error)
 
-    try:
-        server = Server((host.strip("[]") or "127.0.0.1", int(port)), Handler)
-    except (OSError, ValueError, OverflowError) as error:
-        message = f"cannot serve metrics on {address} (--metrics): {error}"
-        raise FailedPrecondition(message) from None
-    with server:
+    if not address.rpartition(":")[0]:
+        address = f"127.0.0.1:{address.removeprefix(':')}"
+    with Server(ports.bind(address, "--metrics")) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
-            yield f"{host or '127.0.0.1'}:{server.server_address[1]}"
+            yield ports.address_of(server.socket.getsockname())
         finally:
             server.shutdown()

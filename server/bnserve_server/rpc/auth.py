@@ -77,6 +77,10 @@ class Tokens:
     def required(self) -> bool:
         return self._known is not None
 
+    def reload(self) -> None:
+        if self._known:
+            self._known.reload()
+
     def presented(self, context: Any) -> Credentials:
         """Return the credentials of a gRPC call."""
         subjects = context.auth_context().get("x509_subject", ()) if self._asks_certificate else ()
@@ -138,6 +142,9 @@ class Certificates:
     def of(cls, config: Config) -> "Certificates | None":
         return cls(config) if config.tls_cert or config.tls_key or config.tls_client_ca else None
 
+    def reload(self) -> None:
+        self._files.reload()
+
     def ssl_context(self) -> ssl.SSLContext:
         return self._files.current()[0]
 
@@ -179,10 +186,10 @@ class Reloading(Generic[T]):
     def current(self) -> T:
         if time.monotonic() > self._next_reload:
             self._next_reload = time.monotonic() + _RELOAD_SECONDS
-            self._reload()
+            self.reload()
         return self._value
 
-    def _reload(self) -> None:
+    def reload(self) -> None:
         try:
             if (contents := self._read()) != self._contents:
                 self._contents = contents

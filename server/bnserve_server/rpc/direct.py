@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bnserve_kernels.errors import FailedPrecondition, invalid
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire import channel
 from bnserve_protos.wire.sockets import SECRET_BYTES, UNIX_PREFIX, WOULD_BLOCK
+from bnserve_server import ports
 from bnserve_server.config import Config
 from bnserve_server.rpc.auth import Certificates
 from bnserve_server.rpc.channels import ready
@@ -51,16 +51,15 @@ class DirectListener:
         if config.direct is not None and config.direct.lower() == "off":
             return
         if config.direct is not None:
-            self._tcp = _bind_tcp(config.direct)
+            self._tcp = ports.bind(config.direct, "--direct")
         elif self._grpc_ports and channel.is_local(address):
-            self._tcp = _bind_tcp(f"{address.rpartition(':')[0]}:0")
+            self._tcp = ports.bind(f"{address.rpartition(':')[0]}:0", "--direct")
         if self._tcp:
-            host, port = self._tcp.getsockname()[:2]
-            self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            self.address = ports.address_of(self._tcp.getsockname())
         self._unix_name = UNIX_PREFIX + secrets.token_hex(16)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # A sandbox may forbid it, and TCP or gRPC will do.
-                self._unix = _listen(f"\0{self._unix_name}", socket.AF_UNIX)
+                self._unix = ports.listen(f"\0{self._unix_name}", socket.AF_UNIX)
 
     def start(self) -> None:
         listeners = filter(None, (self._tcp, self._unix))
@@ -167,22 +166,3 @@ async def _read_ticket(sock: socket.socket) -> bytes:
 def _digest(ticket: bytes) -> bytes:
     """Hash a ticket for lookup, so that no timing depends on its own bytes."""
     return hashlib.sha256(ticket).digest()
-
-
-def _bind_tcp(address: str) -> socket.socket:
-    places = channel.hosts_of(address)
-    if len(places) != 1 or not address.rpartition(":")[2].isdecimal() or int(places[0][1]) > 65535:
-        raise invalid("--direct", "HOST:PORT or off", repr(address))
-    try:
-        # IPv4 first: a name such as localhost may also stand for an IPv6 address that is not up.
-        family, *_, place = min(socket.getaddrinfo(*places[0], type=socket.SOCK_STREAM))
-        return _listen(place, family)
-    except OSError as error:
-        raise FailedPrecondition(f"cannot listen on {address} (--direct): {error}") from None
-
-
-def _listen(place: object, family: socket.AddressFamily) -> socket.socket:
-    both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-    listener = socket.create_server(place, family=family, backlog=1024, dualstack_ipv6=both)  # type: ignore[arg-type]
-    listener.setblocking(False)
-    return listener

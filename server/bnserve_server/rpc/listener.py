@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
@@ -18,11 +18,11 @@ from bnserve_server.rpc.admission import Admission, Context
 from bnserve_server.rpc.auth import Certificates, TokenInterceptor, Tokens
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
+from bnserve_server.rpc.health import Health, Reflection
 from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, report_failure
 from bnserve_server.rpc.unary import Unary
 from bnserve_server.services import Services
 
-_Health = health_pb2.HealthCheckResponse
 _CONNECTION_AGE_MS = 300_000
 
 
@@ -30,16 +30,15 @@ class Listener:
     """The gRPC server. It binds at once, reports health from `start`, and serves from `open`."""
 
     def __init__(self, services: Services) -> None:
-        self.is_serving = False
         self._config = config = services.config
         self._admission = Admission(services, Tokens(config))
         self._fast = FastInference(services)
-        self._health = health.aio.HealthServicer()
+        self._health = Health(("", BATCH_NORM, SESSIONS))
         tokens = self._admission.tokens
         interceptors = [TokenInterceptor(tokens, self._refusal)] if tokens.required else []
         self._server = grpc.aio.server(interceptors=interceptors, options=_options(services))
         self._add_services()
-        certificates = Certificates.of(config)
+        self._certificates = certificates = Certificates.of(config)
         self._require_secure(config.listen, certificates)
         if config.direct and config.direct.lower() != "off":
             self._require_secure(config.direct, certificates)
@@ -47,26 +46,30 @@ class Listener:
         self._direct = DirectListener(config, self.address, certificates)
         self.direct_address = self._direct.address
 
+    @property
+    def is_serving(self) -> bool:
+        return self._health.is_serving
+
     async def start(self) -> None:
-        await self._report(serving=False)
         await self._server.start()
         self._direct.start()
 
-    async def open(self) -> None:
+    def open(self) -> None:
         self._admission.warm.set()
-        await self._report(serving=True)
+        self._health.opened.set_result(None)
+
+    def reload(self) -> None:
+        """Read the token and TLS files now. Otherwise a change takes up to a second to apply."""
+        self._admission.tokens.reload()
+        if self._certificates:
+            self._certificates.reload()
 
     async def drain(self) -> None:
-        await self._report(serving=False)
+        self._health.closed.set_result(None)
         grace = self._config.drain_seconds if self._admission.warm.is_set() else 0
         self._admission.close()
         await self._server.stop(grace)
         await self._direct.close()
-
-    async def _report(self, serving: bool) -> None:
-        self.is_serving = serving
-        for service in ("", BATCH_NORM, SESSIONS):
-            await self._health.set(service, _Health.SERVING if serving else _Health.NOT_SERVING)
 
     def _add_services(self) -> None:
         unary = Unary(self._admission)
@@ -83,7 +86,8 @@ class Listener:
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = BATCH_NORM, SESSIONS, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(listed, self._server)
+        described = Reflection(listed, self._health.closed)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(described, self._server)
 
     async def _serve_stream(self, context: Context) -> Error | None:
         return await stream.Stream(self._admission, self._direct, self._fast, context).serve()
@@ -119,8 +123,7 @@ class Listener:
             return report_failure(error, name)
 
         async def check_health(_: object, context: Context) -> bytes:
-            status = _Health.SERVING if self.is_serving else _Health.NOT_SERVING
-            return bytes(_Health(status=status).SerializeToString())
+            return bytes(self._health.status().SerializeToString())
 
         if (service, name) == (health.SERVICE_NAME, "Check"):
             return grpc.stream_unary_rpc_method_handler(check_health)
