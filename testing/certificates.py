@@ -17,18 +17,18 @@ class Authority:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self.ca = self._sign(name, self._key, x509.BasicConstraints(ca=True, path_length=0))
 
-    def issue(self, name):
+    def issue(self, name, subject=None):
         """Write a certificate and its key, over any of that name, and return both paths."""
         key, file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         file.write_bytes(key.private_bytes(_PEM, *plain))
-        return self._sign(name, key, x509.SubjectAlternativeName([_LOOPBACK])), file
+        return self._sign(name, key, x509.SubjectAlternativeName([_LOOPBACK]), subject), file
 
-    def _sign(self, name, key, extension):
+    def _sign(self, name, key, extension, subject=None):
         now, file = datetime.now(UTC), self._folder / f"{name}.pem"
         builder = x509.CertificateBuilder(
             issuer_name=x509.Name.from_rfc4514_string(f"CN={self._name}"),
-            subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
+            subject_name=x509.Name.from_rfc4514_string(subject or f"CN={name}"),
             public_key=key.public_key(),
             serial_number=x509.random_serial_number(),
             not_valid_before=now - timedelta(hours=1),

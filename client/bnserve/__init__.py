@@ -8,6 +8,7 @@ from bnserve import aio
 from bnserve.blocking import Client, Local, Model, Session, connect
 from bnserve.normalizer import Normalizer
 from bnserve.results import (
+    HistoryEntry,
     LayerDiff,
     Loaded,
     ModelSummary,
@@ -45,6 +46,7 @@ __all__ = [
     "FailedPrecondition",
     "GradientSums",
     "Gradients",
+    "HistoryEntry",
     "InvalidArgument",
     "LayerDiff",
     "Loaded",

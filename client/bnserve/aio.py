@@ -107,6 +107,8 @@ class Model(ModelHandle):
     copy = awaitable(models.copy)
     merge = awaitable(models.merge)
     diff = awaitable(models.diff)
+    history = awaitable(models.history)
+    undo = awaitable(models.undo)
     reset = awaitable(models.reset)
     freeze = awaitable(models.freeze)
     unfreeze = awaitable(models.unfreeze)

@@ -96,6 +96,8 @@ class Model(ModelHandle):
     copy = blocking(after_nets(models.copy))
     merge = blocking(after_nets(models.merge))
     diff = blocking(after_nets(models.diff))
+    history = blocking(after_nets(models.history))
+    undo = blocking(after_nets(models.undo))
     reset = blocking(after_nets(models.reset))
     freeze = blocking(after_nets(models.freeze))
     unfreeze = blocking(after_nets(models.unfreeze))

@@ -172,6 +172,25 @@ class LayerDiff:
     """What else differs, such as "scale", "count" or "epsilon", or "added" or "removed"."""
 
 
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """One replacement, freeze or unfreeze of a model's layers."""
+
+    id: int
+    time: float
+    """Seconds since the Unix epoch."""
+    caller: str
+    action: str
+    layers: list[str]
+    snapshot: str | None
+    """The snapshot that it changed, or None for the model itself."""
+    kept: bool
+    """Whether the server has kept what it discarded, so that it can be undone."""
+    undone: bool
+    undoes: int | None
+    """For an undo, the id of the entry that it took back."""
+
+
 def warn_of(update: pb.Update, model: str, layer: str) -> None:
     if update.skipped == pb.SKIP_NOT_FINITE:
         problem = "left out a batch, as its statistics would not have been finite"

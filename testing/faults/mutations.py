@@ -62,6 +62,8 @@ def examples(id):
         {"merge_models": {"model": "other", "sources": [model]}},
         {"diff_models": {"model": model, "other": model}},
         {"delete_model": {"model": {"model": "other"}}},
+        {"get_history": {"model": TARGET}},
+        {"undo": {"model": "other"}},
     ]
 
 

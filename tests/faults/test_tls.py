@@ -9,6 +9,7 @@ import bnserve
 import bnserve_server
 from bnserve import TLS
 from bnserve_protos.wire.channel import is_local
+from bnserve_server.rpc.auth import subject_of
 from testing.certificates import Authority
 from testing.servers import ServerProcess, cli, wait_until
 
@@ -64,6 +65,17 @@ def is_served(server, tls):
             return client.moments(X).mean == [10]
         except (bnserve.Unavailable, bnserve.DeadlineExceeded):
             return False
+
+
+def test_a_certificates_subject_is_its_callers_name(server, authority, model):
+    tls = TLS(authority.ca, *authority.issue("zoe", r"CN=Zoë,O=Acme\, Inc.,C=DE"))
+    with server.connect(tls=tls) as client:
+        client.session(model, channels=1).reset()
+        [entry] = client.model(model).history()
+
+    parts = ("countryName", "DE"), ("organizationName", "Acme, Inc."), ("commonName", "Zoë")
+    as_http_sees_it = subject_of({"subject": tuple((part,) for part in parts)})
+    assert entry.caller == as_http_sees_it == r"CN=Zo\C3\AB,O=Acme\, Inc.,C=DE"
 
 
 def test_both_clients_and_the_command_line_show_their_certificate(server, trusted):

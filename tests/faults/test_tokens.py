@@ -12,6 +12,9 @@ import bnserve
 from bnserve_protos import v1 as pb
 from bnserve_protos.wire.channel import STREAM_METHOD
 from bnserve_protos.wire.tokens import tokens_in
+from bnserve_server.callers import Caller, Scope
+from bnserve_server.config import Config
+from bnserve_server.rpc.auth import Credentials, Tokens
 from testing.faults import bad_clients, mutations, raw
 from testing.faults.raw import MiB
 from testing.faults.rpcs import INFERENCE, METHODS
@@ -25,7 +28,7 @@ GUARDED = [method.path for method in METHODS + INFERENCE]
 GUARDED += [STREAM_METHOD, REFLECTION, "/grpc.health.v1.Health/Watch"]
 EXAMPLES = mutations.examples("id")
 READS = {"moments", "moments_backward", "get_session", "list_sessions", "get_model", "list_models"}
-READS |= {"diff_models"}
+READS |= {"diff_models", "get_history"}
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +184,57 @@ def test_a_token_file_may_come_from_any_editor(text, encoding):
     assert tokens_in(text.encode(encoding)) == ["a", "b"]
 
 
-@pytest.mark.parametrize("file", ["a".encode("utf-16"), "a".encode("utf-16-le"), b"a # b"])
-def test_a_token_file_is_refused_and_never_misread(file):
-    with pytest.raises(ValueError, match="line 1"):
-        tokens_in(file)
+def caller_of(file, token, subject=""):
+    return Tokens(Config(token_file=file)).check(Credentials.of(f"Bearer {token}", subject))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "secret name=Zoë models=a/*,b max-bytes=2KiB",
+        '\ufeff secret\tMAX_BYTES="2 kib"\xa0Models=b, a/*   name="Zoë"\r\n',
+        "secret name=Zoë models=a/*,b max-bytes=2048\n" * 2,
+    ],
+)
+def test_a_tokens_options_may_be_typed_in_any_usual_way(tmp_path, line):
+    (file := tmp_path / "tokens").write_bytes(line.encode())
+    assert caller_of(file, "secret") == Caller("Zoë", True, Scope(frozenset("b"), ("a/",)), 2048)
+
+
+@pytest.mark.parametrize("token", ["YWJj==", "it's", 'a"b', "a#b", "a,b", "a\\b", "rename=x"])
+def test_a_bare_token_reaches_every_model_under_its_certificates_name_or_its_place(tmp_path, token):
+    (file := tmp_path / "tokens").write_text(f"named name=ann\n{token}\n")
+    assert caller_of(file, token) == Caller("tokens:2")
+    assert caller_of(file, token, "CN=bob").name == "CN=bob"
+    assert caller_of(file, "named", "CN=bob").name == "ann"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "secret".encode("utf-16"),
+        "secret".encode("utf-16-le"),
+        "secret name=Zoë".encode("cp1252"),
+        b"secret # b",
+        b"two secrets",
+        b"models=a",
+        b"name=a models=a",
+        b"secret,models=a",
+        b"secret name=a,models=a",
+        b'secret name="a models=a"',
+        b'secret name="a',
+        b"secret model=a",
+        b"secret models=",
+        b"secret models = a",
+        b"secret models=a,,b",
+        b"secret models=a models=b",
+        b"secret models=*/a",
+        b"secret max-bytes=lots",
+        b"secret\nsecret models=a",
+    ],
+)
+def test_a_token_file_is_refused_and_never_misread(tmp_path, line):
+    (file := tmp_path / "tokens").write_bytes(line)
+    with pytest.raises(bnserve.FailedPrecondition, match=r"tokens, line [12] ") as refusal:
+        Tokens(Config(token_file=file))
+    assert "secret" not in str(refusal.value)

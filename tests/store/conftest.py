@@ -5,7 +5,14 @@ import pytest
 import bnserve
 import bnserve_server
 from testing.postgres import Cluster, find_programs
-from testing.servers import wait_until
+from testing.servers import ServerProcess, wait_until
+
+TOKENS = {
+    "root": "",
+    "a": "name=team-a models=team-a/*,target,other",
+    "b": "name=team-b models=team-b/*",
+    "small": "name=small models=small/* max-bytes=3KiB",
+}
 
 
 def eventually(call):
@@ -30,6 +37,20 @@ def store(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "store.sqlite")
     return request.getfixturevalue("cluster").create()
+
+
+@pytest.fixture(scope="package", params=["sqlite", "postgresql"])
+def shared_server(request, tmp_path_factory):
+    """A server on each kind of store in turn, whose tokens are the keys of `TOKENS`."""
+    folder = tmp_path_factory.mktemp("teams")
+    is_file = request.param == "sqlite"
+    store = folder / "store.sqlite" if is_file else request.getfixturevalue("cluster").create()
+    (folder / "tokens").write_text("".join(f"{token} {rest}\n" for token, rest in TOKENS.items()))
+    (folder / "readers").write_text("reader models=target\n")
+    files = {"token_file": folder / "tokens", "read_token_file": folder / "readers"}
+    with ServerProcess(folder, store=store, **files) as server:
+        yield server
+        assert [event for event in server.events() if event["level"] == "error"] == []
 
 
 @pytest.fixture(scope="package")

@@ -104,6 +104,11 @@ def recover(
     return contents
 
 
+def contents_of(path: File) -> list[ModelSummary]:
+    """List the models and snapshots in a backup."""
+    return [_summary(*member) for member in _read(path)]
+
+
 def _fetch(ref: pb.ModelRef) -> Plan[tuple[list[Record], list[str]]]:
     """Return a model's sound layers, and the names of the damaged ones."""
     records: list[Record] = []
@@ -152,7 +157,7 @@ def _store(
     most = len(layers)
     while layers:
         try:
-            yield from models.set_layers(client, ref, layers[:most], replace, request_id=None)
+            yield from models.set_layers(client, ref, layers[:most], replace, None, "recover")
         except ResourceExhausted as error:
             if error.reason not in _TOO_LARGE or most == 1:
                 raise

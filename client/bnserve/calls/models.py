@@ -8,10 +8,18 @@ from bnserve import checkpoints
 from bnserve.calls.requests import mark_write
 from bnserve.checkpoints import Layer, Limits
 from bnserve.handles import ClientHandle, ModelHandle, text
-from bnserve.results import LayerDiff, Loaded, ModelSummary, SessionSummary, State, public_state
+from bnserve.results import (
+    HistoryEntry,
+    LayerDiff,
+    Loaded,
+    ModelSummary,
+    SessionSummary,
+    State,
+    public_state,
+)
 from bnserve.transport.call import Call, Plan, offload
 from bnserve.transport.endpoint import File
-from bnserve_kernels import conventions
+from bnserve_kernels import checks, conventions
 from bnserve_kernels.conventions import Convention, Overrides
 from bnserve_kernels.errors import invalid
 from bnserve_protos import v1 as pb
@@ -38,7 +46,9 @@ def load(
     choices = conventions.chosen(convention=convention, **overrides)
     limits = yield from _limits()
     found = yield from offload(lambda: checkpoints.read(path, choices, prefix, limits))
-    call = yield from offload(lambda: _set_model(_ref(self), found.layers, False, request_id))
+    call = yield from offload(
+        lambda: _set_model(_ref(self), found.layers, False, request_id, "load")
+    )
     written = _noted(self.client, (yield call).reply.set_model.sessions)
     guessed = set(found.without_epsilon)
     epsilon = next((each.settings.epsilon for each in written if each.layer in guessed), None)
@@ -124,6 +134,32 @@ def unfreeze(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[s
     return _update(self, pb.UpdateModelRequest(frozen=False), request_id)
 
 
+def history(self: ModelHandle) -> Plan[list[HistoryEntry]]:
+    """List who replaced the model's statistics, and when, the newest first."""
+    call = Call()
+    call.message.get_history.model = self.name
+    return [_entry(each) for each in (yield call).reply.get_history.entries]
+
+
+def undo(
+    self: ModelHandle, entry: int | None = None, *, request_id: str | None = None
+) -> Plan[HistoryEntry]:
+    """Take back the latest replacement, or the one whose id is `entry`, and return its entry.
+
+    Its layers become what they were just before it. Another `undo()` goes one further back.
+    """
+    call = Call()
+    request = call.message.undo
+    request.model = self.name
+    if entry is not None:
+        request.entry = int(checks.count("entry", entry, ()))
+    mark_write(call, request, request_id)
+    response = (yield call).reply.undo
+    if not response.entry.snapshot:
+        _noted(self.client, response.sessions)
+    return _entry(response.entry)
+
+
 def delete(
     self: ModelHandle, *, snapshot: str | None = None, request_id: str | None = None
 ) -> Plan[int]:
@@ -177,18 +213,19 @@ def set_layers(
     new: Iterable[Layer],
     replace: bool,
     request_id: str | None,
+    action: str = "set",
 ) -> Plan[list[pb.Session]]:
-    answer = yield _set_model(ref, new, replace, request_id)
+    answer = yield _set_model(ref, new, replace, request_id, action)
     return _noted(client, answer.reply.set_model.sessions)
 
 
 def _set_model(
-    ref: pb.ModelRef, new: Iterable[Layer], replace: bool, request_id: str | None
+    ref: pb.ModelRef, new: Iterable[Layer], replace: bool, request_id: str | None, action: str
 ) -> Call:
     call = Call()
     request = call.message.set_model
     request.model.CopyFrom(ref)
-    request.replace = replace
+    request.replace, request.action = replace, action
     mark_write(call, request, request_id)
     for layer in new:
         message = request.layers.add(name=text("layer", layer.name), frozen=layer.frozen)
@@ -218,6 +255,20 @@ def _update(
     call.message.update_model.CopyFrom(request)
     written = (yield call).reply.update_model.sessions
     return [session.layer for session in _noted(model.client, written)]
+
+
+def _entry(message: pb.HistoryEntry) -> HistoryEntry:
+    return HistoryEntry(
+        message.id,
+        message.time,
+        message.caller,
+        message.action,
+        list(message.layers),
+        message.snapshot or None,
+        message.kept,
+        message.undone,
+        message.undoes or None,
+    )
 
 
 def _layer_diff(message: pb.LayerDiff) -> LayerDiff:

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bnserve_protos.v1 import history_pb2 as _history_pb2
 from bnserve_protos.v1 import operations_pb2 as _operations_pb2
 from bnserve_protos.v1 import session_service_pb2 as _session_service_pb2
 from collections import abc as _abc
@@ -199,6 +200,8 @@ class Call(_message.Message):
     UPDATE_MODEL_FIELD_NUMBER: _builtins.int
     MERGE_MODELS_FIELD_NUMBER: _builtins.int
     DIFF_MODELS_FIELD_NUMBER: _builtins.int
+    GET_HISTORY_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the client, and repeated in the reply."""
     @_builtins.property
@@ -299,6 +302,14 @@ class Call(_message.Message):
     def diff_models(self) -> _session_service_pb2.DiffModelsRequest:
         """As in the unary DiffModels."""
 
+    @_builtins.property
+    def get_history(self) -> _history_pb2.GetHistoryRequest:
+        """As in the unary GetHistory."""
+
+    @_builtins.property
+    def undo(self) -> _history_pb2.UndoRequest:
+        """As in the unary Undo."""
+
     def __init__(
         self,
         *,
@@ -327,12 +338,14 @@ class Call(_message.Message):
         update_model: _session_service_pb2.UpdateModelRequest | None = ...,
         merge_models: _session_service_pb2.MergeModelsRequest | None = ...,
         diff_models: _session_service_pb2.DiffModelsRequest | None = ...,
+        get_history: _history_pb2.GetHistoryRequest | None = ...,
+        undo: _history_pb2.UndoRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -411,6 +424,8 @@ class Reply(_message.Message):
     UPDATE_MODEL_FIELD_NUMBER: _builtins.int
     MERGE_MODELS_FIELD_NUMBER: _builtins.int
     DIFF_MODELS_FIELD_NUMBER: _builtins.int
+    GET_HISTORY_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The call's."""
     @_builtins.property
@@ -501,6 +516,14 @@ class Reply(_message.Message):
     def diff_models(self) -> _session_service_pb2.DiffModelsResponse:
         """As in the unary DiffModels."""
 
+    @_builtins.property
+    def get_history(self) -> _history_pb2.GetHistoryResponse:
+        """As in the unary GetHistory."""
+
+    @_builtins.property
+    def undo(self) -> _history_pb2.UndoResponse:
+        """As in the unary Undo."""
+
     def __init__(
         self,
         *,
@@ -527,12 +550,14 @@ class Reply(_message.Message):
         update_model: _session_service_pb2.UpdateModelResponse | None = ...,
         merge_models: _session_service_pb2.MergeModelsResponse | None = ...,
         diff_models: _session_service_pb2.DiffModelsResponse | None = ...,
+        get_history: _history_pb2.GetHistoryResponse | None = ...,
+        undo: _history_pb2.UndoResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 

@@ -893,10 +893,13 @@ class SetModelRequest(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
     replace: _builtins.bool
     """Whether to delete every existing layer first. Otherwise those not named stay."""
     request_id: _builtins.str
     """Makes a retry safe."""
+    action: _builtins.str
+    """What the history is to call this write: "load", "recover" or, if it is empty, "set"."""
     @_builtins.property
     def model(self) -> Global___ModelRef:
         """Which one."""
@@ -912,10 +915,11 @@ class SetModelRequest(_message.Message):
         layers: _abc.Iterable[Global___Layer] | None = ...,
         replace: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        action: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "model", b"model", "replace", b"replace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "layers", b"layers", "model", b"model", "replace", b"replace", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

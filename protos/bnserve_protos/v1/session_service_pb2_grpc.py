@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from bnserve_protos.v1 import history_pb2 as bnserve__protos_dot_v1_dot_history__pb2
 from bnserve_protos.v1 import session_service_pb2 as bnserve__protos_dot_v1_dot_session__service__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -119,6 +120,16 @@ class SessionServiceStub(object):
                 '/bnserve.v1.SessionService/DiffModels',
                 request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.SerializeToString,
                 response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.FromString,
+                _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/bnserve.v1.SessionService/GetHistory',
+                request_serializer=bnserve__protos_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
+        self.Undo = channel.unary_unary(
+                '/bnserve.v1.SessionService/Undo',
+                request_serializer=bnserve__protos_dot_v1_dot_history__pb2.UndoRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_history__pb2.UndoResponse.FromString,
                 _registered_method=True)
 
 
@@ -243,6 +254,20 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """Lists who replaced a model's statistics, and when.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Undo(self, request, context):
+        """Makes the layers of a history entry what they were before it. That is a replacement too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -325,6 +350,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DiffModels,
                     request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.FromString,
                     response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=bnserve__protos_dot_v1_dot_history__pb2.GetHistoryRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_history__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'Undo': grpc.unary_unary_rpc_method_handler(
+                    servicer.Undo,
+                    request_deserializer=bnserve__protos_dot_v1_dot_history__pb2.UndoRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_history__pb2.UndoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -765,6 +800,60 @@ class SessionService(object):
             '/bnserve.v1.SessionService/DiffModels',
             bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsRequest.SerializeToString,
             bnserve__protos_dot_v1_dot_session__service__pb2.DiffModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/GetHistory',
+            bnserve__protos_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Undo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/Undo',
+            bnserve__protos_dot_v1_dot_history__pb2.UndoRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_history__pb2.UndoResponse.FromString,
             options,
             channel_credentials,
             insecure,

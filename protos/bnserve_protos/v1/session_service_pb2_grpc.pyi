@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bnserve_protos.v1 import history_pb2 as _history_pb2
 from bnserve_protos.v1 import session_service_pb2 as _session_service_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
@@ -71,6 +72,10 @@ class SessionServiceStub:
     """Replaces a model's statistics by the pooled statistics of other models, weighed by count."""
     DiffModels: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.DiffModelsRequest, _session_service_pb2.DiffModelsResponse]
     """Compares two models or snapshots, layer by layer."""
+    GetHistory: _grpc.UnaryUnaryMultiCallable[_history_pb2.GetHistoryRequest, _history_pb2.GetHistoryResponse]
+    """Lists who replaced a model's statistics, and when."""
+    Undo: _grpc.UnaryUnaryMultiCallable[_history_pb2.UndoRequest, _history_pb2.UndoResponse]
+    """Makes the layers of a history entry what they were before it. That is a replacement too."""
 
 @_typing.type_check_only
 class SessionServiceAsyncStub(SessionServiceStub):
@@ -115,6 +120,10 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Replaces a model's statistics by the pooled statistics of other models, weighed by count."""
     DiffModels: _aio.UnaryUnaryMultiCallable[_session_service_pb2.DiffModelsRequest, _session_service_pb2.DiffModelsResponse]  # type: ignore[assignment]
     """Compares two models or snapshots, layer by layer."""
+    GetHistory: _aio.UnaryUnaryMultiCallable[_history_pb2.GetHistoryRequest, _history_pb2.GetHistoryResponse]  # type: ignore[assignment]
+    """Lists who replaced a model's statistics, and when."""
+    Undo: _aio.UnaryUnaryMultiCallable[_history_pb2.UndoRequest, _history_pb2.UndoResponse]  # type: ignore[assignment]
+    """Makes the layers of a history entry what they were before it. That is a replacement too."""
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Sessions, and models as wholes.
@@ -252,5 +261,21 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.DiffModelsResponse, _abc.Awaitable[_session_service_pb2.DiffModelsResponse]]:
         """Compares two models or snapshots, layer by layer."""
+
+    @_abc_1.abstractmethod
+    def GetHistory(
+        self,
+        request: _history_pb2.GetHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_pb2.GetHistoryResponse, _abc.Awaitable[_history_pb2.GetHistoryResponse]]:
+        """Lists who replaced a model's statistics, and when."""
+
+    @_abc_1.abstractmethod
+    def Undo(
+        self,
+        request: _history_pb2.UndoRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_pb2.UndoResponse, _abc.Awaitable[_history_pb2.UndoResponse]]:
+        """Makes the layers of a history entry what they were before it. That is a replacement too."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

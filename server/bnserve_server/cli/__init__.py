@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from bnserve_server.cli import backups, forward, listing, models, serve, status
+from bnserve_server.cli import backups, forward, history, listing, models, serve, status
 from bnserve_server.cli.remote import remote
 
 app = typer.Typer(
@@ -37,6 +37,8 @@ for command in (
     models.freeze,
     models.unfreeze,
     models.rm,
+    history.history,
+    history.undo,
     backups.backup,
     backups.recover,
 ):

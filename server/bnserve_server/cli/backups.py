@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from bnserve_server.cli import output
+from bnserve_server.cli import confirmation, output
 
 if TYPE_CHECKING:
     from bnserve import Client, ModelSummary
@@ -29,9 +29,14 @@ def recover(
     client: "Client",
     file: Backup,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace models that exist.")] = False,
+    yes: output.Yes = False,
     as_json: output.Json = False,
 ) -> None:
     """Bring back the models and snapshots of a backup."""
+    if overwrite and confirmation.is_needed(yes):
+        from bnserve.calls.backups import contents_of
+
+        confirmation.ask(client, [(entry.model, entry.snapshot) for entry in contents_of(file)])
     with output.progress("Recovering") as progress:
         contents = client.recover(file, overwrite=overwrite, progress=progress)
     output.report(as_json, contents, f"Recovered {_tally(contents)} from {file}.")

@@ -1,7 +1,6 @@
 """`bnserve ls` and `bnserve show`."""
 
 from collections import defaultdict
-from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -74,7 +73,10 @@ def show(
     state = record.state
     facts = {"model": model, "layer": session.layer} | choices_of(record.settings)
     facts |= {"count": _span(state.count), "batches": state.batches, "version": state.version}
-    facts |= {"status": _status(record.frozen, state.primed), "written": _time(record.written_at)}
+    facts |= {
+        "status": _status(record.frozen, state.primed),
+        "written": output.time(record.written_at),
+    }
     output.facts(facts)
     output.say("")
     vectors = [getattr(state, name).ravel() for name in VECTORS]
@@ -121,7 +123,7 @@ def _row(layer: "SessionSummary") -> tuple[object, ...]:
         layer.batches,
         layer.version,
         _status(layer.frozen, layer.primed),
-        _time(layer.written_at),
+        output.time(layer.written_at),
     )
 
 
@@ -131,7 +133,3 @@ def _status(frozen: bool, primed: bool) -> str:
 
 def _span(count: Any) -> str:
     return str(count) if isinstance(count, int) else f"{count.min()} to {count.max()}"
-
-
-def _time(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from bnserve_server.cli import output
-from bnserve_server.cli.output import Json, counted
+from bnserve_server.cli import confirmation, output
+from bnserve_server.cli.output import Json, Yes, counted
 
 if TYPE_CHECKING:
     from bnserve import Client, LayerDiff
@@ -39,9 +39,9 @@ def load(
         text += f" The file holds no epsilon, so {loaded.epsilon:g} is assumed (--epsilon)."
     for field, value in ("scale", 1), ("bias", 0):
         if layers := [layer for layer, fields in loaded.missing.items() if field in fields]:
-            text += f" It holds no {field} for {_some(layers)}, so that is {value}."
+            text += f" It holds no {field} for {output.some_layers(layers)}, so that is {value}."
     if loaded.clamped:
-        text += f" A variance just below 0 was taken as 0 in {_some(loaded.clamped)}."
+        text += f" A variance just below 0 was taken as 0 in {output.some_layers(loaded.clamped)}."
     output.report(as_json, loaded, text)
 
 
@@ -71,8 +71,12 @@ def snapshot(
     output.report(as_json, {"layers": layers}, f"Kept {counted(len(layers), 'layer')} as {name}.")
 
 
-def restore(client: "Client", model: Model, name: Snapshot, as_json: Json = False) -> None:
+def restore(
+    client: "Client", model: Model, name: Snapshot, yes: Yes = False, as_json: Json = False
+) -> None:
     """Make a model what it was at a snapshot."""
+    if confirmation.is_needed(yes) and name in client.model(model).snapshots():
+        confirmation.ask(client, [(model, None)])
     with output.progress("Restoring"):
         layers = client.model(model).restore(name)
     output.report(
@@ -137,11 +141,14 @@ def rm(
     model: Model,
     layer: Annotated[str | None, Argument(help="Delete only this layer.")] = None,
     snapshot: Annotated[str | None, Option(help="Delete only this snapshot.")] = None,
+    yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Delete a model's layers, one layer, or one snapshot."""
     if layer is not None and snapshot is not None:
         raise BadParameter("give a layer or --snapshot, not both")
+    if confirmation.is_needed(yes):
+        confirmation.ask(client, [(model, snapshot)], layer)
     if layer is None:
         count = client.model(model).delete(snapshot=snapshot)
     else:
@@ -154,10 +161,6 @@ def rm(
     if layer is None and (left := client.model(model).snapshots()):
         text += f" These snapshots remain: {', '.join(left)}."
     output.report(as_json, {"deleted": count}, text)
-
-
-def _some(layers: list[str]) -> str:
-    return layers[0] + (f" and {counted(len(layers) - 1, 'other layer')}" if layers[1:] else "")
 
 
 def _diff_row(name: str, layer: "LayerDiff") -> tuple[str, ...]:

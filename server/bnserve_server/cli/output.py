@@ -5,11 +5,13 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before discarding anything.")]
 
 
 def plain(value: object) -> str:
@@ -53,6 +55,16 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some_layers(layers: Sequence[str]) -> str:
+    """Name the first layer, and count the rest."""
+    rest = f" and {counted(len(layers) - 1, 'other layer')}" if layers[1:] else ""
+    return layers[0] + rest if layers else "no layer"
+
+
+def time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 
 
 @contextlib.contextmanager

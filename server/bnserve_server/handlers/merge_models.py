@@ -13,8 +13,9 @@ from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
 from bnserve_server.context import CallContext, Later
 from bnserve_server.handlers import models, writing
-from bnserve_server.handlers.models import Layers, Place
+from bnserve_server.handlers.models import Layers
 from bnserve_server.services import Services
+from bnserve_server.state.history import Place, write_layers
 from bnserve_server.store.transaction import Transaction
 
 _MAX_SOURCES = 1024
@@ -47,7 +48,7 @@ async def merge_models(
             else:
                 fields = _pooled(sessions, first) | _average_affine(sessions)
                 written[layer] = _created(services, transaction, request.model, first, fields)
-        models.replace_layers(transaction, target, before, before | written)
+        write_layers(transaction, call.caller, "merge", target, before, before | written)
         return models.with_summaries(pb.MergeModelsResponse(), written)
 
     also = [model for model, _ in places]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import TypeVar
 
 from bnserve_kernels import checks, running
@@ -17,20 +16,18 @@ from bnserve_server import limits
 from bnserve_server.context import CallContext, Later
 from bnserve_server.handlers import writing
 from bnserve_server.services import Services
+from bnserve_server.state.history import Place, Stored, write_layers
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
 
-Place = tuple[str, str]
-"""(model, snapshot)."""
 Layers = dict[str, Record]
-Stored = Mapping[str, Record | None]
-"""Layers as the store has them. A damaged one is None, and may only be replaced or deleted."""
 Written = TypeVar(
     "Written",
     pb.SetModelResponse,
     pb.CopyModelResponse,
     pb.UpdateModelResponse,
     pb.MergeModelsResponse,
+    pb.UndoResponse,
 )
 
 
@@ -73,6 +70,8 @@ async def set_model(
     response: pb.SetModelResponse,
 ) -> Later:
     model, _ = place = place_of(services, request.model)
+    if (action := request.action or "set") not in ("set", "load", "recover"):
+        raise invalid("action", "set, load or recover", repr(action[:60]))
     names, choices, channels = [], [], 0
     async for layer in call.paced(request.layers):
         names.append(limits.name(services.config, "layer", layer.name))
@@ -95,7 +94,8 @@ async def set_model(
                 )
             except InvalidArgument as error:
                 raise InvalidArgument(f"{error}, in the layer {layer.name!r}") from None
-        replace_layers(transaction, place, before, written if request.replace else before | written)
+        after = written if request.replace else before | written
+        write_layers(transaction, call.caller, action, place, before, after)
         return with_summaries(pb.SetModelResponse(), written)
 
     return writing.once(services, call, request, response, (model, ""), assign)
@@ -108,21 +108,17 @@ async def copy_model(
     response: pb.CopyModelResponse,
 ) -> Later:
     source, target = place_of(services, request.source), place_of(services, request.target)
+    action = "copy" if source[0] != target[0] else "snapshot" if target[1] else "restore"
 
     def copy(transaction: Transaction) -> pb.CopyModelResponse:
         originals, before = sound_layers(transaction, source), transaction.layers(*target)
         if before and not request.overwrite:
             raise Conflict(f"{describe(target)} already exists", "MODEL_EXISTS")
-        after = {}
-        for layer, original in originals.items():
-            old = before.get(layer)
-            if old and target[1] == LIVE and old.settings.channels == original.settings.channels:
-                after[layer] = new = transaction.successor(old, original.state)
-                new.settings, new.epsilon_assumed = original.settings, original.epsilon_assumed
-                new.epoch += 1
-            else:
-                after[layer] = dataclasses.replace(original, model=target[0], id=writing.new_id())
-        replace_layers(transaction, target, before, after)
+        after = {
+            layer: copied(transaction, target, before.get(layer), original)
+            for layer, original in originals.items()
+        }
+        write_layers(transaction, call.caller, action, target, before, after)
         return with_summaries(pb.CopyModelResponse(), after)
 
     return writing.once(services, call, request, response, (target[0], ""), copy, also=source[:1])
@@ -137,6 +133,7 @@ async def update_model(
     """Reset, freeze or unfreeze every layer."""
     place = place_of(services, pb.ModelRef(model=request.model))
     frozen = request.frozen if request.HasField("frozen") else None
+    action = "reset" if request.reset else "freeze" if frozen else "unfreeze"
 
     def update(transaction: Transaction) -> pb.UpdateModelResponse:
         before = sound_layers(transaction, place)
@@ -144,7 +141,7 @@ async def update_model(
             layer: writing.changed(transaction, old, {}, {}, reset=request.reset, frozen=frozen)
             for layer, old in before.items()
         }
-        replace_layers(transaction, place, before, after)
+        write_layers(transaction, call.caller, action, place, before, after)
         return with_summaries(pb.UpdateModelResponse(), after)
 
     return writing.once(services, call, request, response, (request.model, ""), update)
@@ -160,7 +157,7 @@ async def delete_model(
 
     def delete(transaction: Transaction) -> pb.DeleteModelResponse:
         before = _existing(transaction, place)
-        replace_layers(transaction, place, before, {})
+        write_layers(transaction, call.caller, "delete", place, before, {})
         return pb.DeleteModelResponse(layers=len(before))
 
     return writing.once(services, call, request, response, (place[0], ""), delete)
@@ -212,11 +209,14 @@ def sound_layers(transaction: Transaction, place: Place) -> Layers:
     return layers
 
 
-def replace_layers(transaction: Transaction, place: Place, before: Stored, after: Stored) -> None:
-    changed = [layer for layer in before if layer not in after]
-    changed += (layer for layer in after if before.get(layer) is not after[layer])
-    snapshots = (place[1] != LIVE) * (bool(after) - bool(before))
-    transaction.put({(*place, layer): after.get(layer) for layer in changed}, snapshots)
+def copied(transaction: Transaction, place: Place, old: Record | None, original: Record) -> Record:
+    """Return `original` as it is to stand at `place`. Handles to `old` still work if they can."""
+    if old and place[1] == LIVE and old.settings.channels == original.settings.channels:
+        new = transaction.successor(old, original.state)
+        new.settings, new.epsilon_assumed = original.settings, original.epsilon_assumed
+        new.epoch += 1
+        return new
+    return dataclasses.replace(original, model=place[0], id=writing.new_id())
 
 
 def with_summaries(response: Written, layers: Layers) -> Written:

@@ -1,6 +1,5 @@
 """The calls on one session: create, get, update and delete."""
 
-import contextlib
 import math
 
 from bnserve_kernels import conventions
@@ -12,6 +11,7 @@ from bnserve_server import limits
 from bnserve_server.context import CallContext, Later
 from bnserve_server.handlers import writing
 from bnserve_server.services import Services
+from bnserve_server.state.history import write_layers
 from bnserve_server.state.sessions import current
 from bnserve_server.store import rows
 from bnserve_server.store.transaction import LIVE, Transaction
@@ -38,7 +38,7 @@ async def create_session(
         session = transaction.session(model, layer)
         if session is None:
             session = writing.new_session(services, transaction, name, choices)
-            transaction.put({(model, LIVE, layer): session})
+            write_layers(transaction, call.caller, "set", (model, LIVE), {}, {layer: session})
         answer = pb.CreateSessionResponse()
         values.put_summary(INLINE, answer.session, writing.agreeing(session, choices))
         return answer
@@ -68,6 +68,13 @@ async def update_session(
     await call.admit()
     await call.receive()
     fields = values.take_fields(call, request.state)
+    actions = {
+        "reset": request.reset,
+        "set": fields,
+        "configure": choices,
+        "freeze": request.frozen,
+    }
+    action = next((action for action, is_asked in actions.items() if is_asked), "unfreeze")
 
     def update(transaction: Transaction) -> pb.UpdateSessionResponse:
         old = current(transaction, model, layer, request.session.id)
@@ -76,7 +83,7 @@ async def update_session(
             raise Conflict(message, "VERSION_DIFFERS")
         frozen = request.frozen if request.HasField("frozen") else None
         new = writing.changed(transaction, old, choices, fields, reset=request.reset, frozen=frozen)
-        transaction.put({(model, LIVE, layer): new})
+        write_layers(transaction, call.caller, action, (model, LIVE), {layer: old}, {layer: new})
         answer = pb.UpdateSessionResponse()
         values.put_summary(INLINE, answer.session, new)
         return answer
@@ -93,9 +100,11 @@ async def delete_session(
     model, layer = name = services.sessions.name(request.session)
 
     def delete(transaction: Transaction) -> pb.DeleteSessionResponse:
-        with contextlib.suppress(rows.Damaged):
-            current(transaction, model, layer, request.session.id)
-        transaction.put({(model, LIVE, layer): None})
+        try:
+            old = current(transaction, model, layer, request.session.id)
+        except rows.Damaged:
+            old = None
+        write_layers(transaction, call.caller, "delete", (model, LIVE), {layer: old}, {})
         return pb.DeleteSessionResponse()
 
     return writing.once(services, call, request, response, name, delete)

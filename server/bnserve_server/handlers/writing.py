@@ -31,6 +31,7 @@ Write = (
     | pb.DeleteModelRequest
     | pb.UpdateModelRequest
     | pb.MergeModelsRequest
+    | pb.UndoRequest
     | pb.ObserveManyRequest
 )
 
@@ -75,6 +76,8 @@ def digest_of(call: CallContext, request: Write) -> bytes:
     asked = copy.deepcopy(request)
     if hasattr(asked, "session"):
         asked.session.ClearField("min_version")  # It rises between a write and its replay.
+    if isinstance(asked, pb.SetModelRequest):
+        asked.ClearField("action")  # It is only a label.
     serialized = asked.SerializeToString(deterministic=True)
     return receipts.digest(asked.DESCRIPTOR.name.encode(), serialized, *call.attachments)
 

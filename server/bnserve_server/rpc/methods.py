@@ -17,6 +17,7 @@ from bnserve_server.handlers import (
     backward,
     diff_models,
     forward,
+    history,
     listings,
     merge_models,
     models,
@@ -143,6 +144,8 @@ METHODS = {
     "delete_model": _method(SESSIONS, "DeleteModel", models.delete_model, _ref, _always),
     "update_model": _method(SESSIONS, "UpdateModel", models.update_model, _name, _always),
     "merge_models": _method(SESSIONS, "MergeModels", merge_models.merge_models, _merged, _always),
+    "get_history": _method(SESSIONS, "GetHistory", history.get_history, _name),
+    "undo": _method(SESSIONS, "Undo", history.undo, _name, _always),
     "diff_models": _method(SESSIONS, "DiffModels", diff_models.diff_models, _compared),
 }
 """bnserve's own methods, by the name of their field in a stream's Call."""

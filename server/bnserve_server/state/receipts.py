@@ -5,6 +5,7 @@ id, which outlives the caller's process.
 """
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import logging
@@ -77,6 +78,8 @@ class WriteId:
     """Everything by which the store recognizes one write."""
 
     number: pb.WriteNumber
+    model_digest: bytes
+    """Ties a number's answer to its model, so that no call on another model can get it."""
     key: bytes | None = None
     """The key of the caller's request id, if it gave one."""
     digest: bytes = b""
@@ -114,6 +117,9 @@ class WriteId:
         table, write = transaction.receipts, self.number
         if write.number <= table.mark(write.writer).highest:
             if receipt := table.get(receipt_table.number_key(write.writer, write.number)):
+                if not receipt.digest.endswith(self.model_digest):
+                    message = "write.number was already used for a write to another model"
+                    raise Conflict(message, "REQUEST_ID_REUSED")
                 return receipt
             # Read after the receipt, which another replica may have settled meanwhile.
             if write.number < table.mark(write.writer, again=True).settled:
@@ -125,8 +131,9 @@ class WriteId:
     def _record_numbered(self, transaction: Transaction, answer: bytes, rest: bytes | None) -> None:
         write = self.number
         mark = Mark(write.number, write.settled)
-        transaction.receipts.put_numbered(write.writer, mark, answer, rest, write.first_sent)
-        self.stored_bytes = receipt_table.size_of(self.key or b"", Receipt(b"", answer, rest))
+        receipt = Receipt(self.model_digest, answer, rest)
+        transaction.receipts.put_numbered(write.writer, mark, receipt, write.first_sent)
+        self.stored_bytes = receipt_table.size_of(self.key or b"", receipt)
         if self.series:
             self.series.advance(transaction, self.digest)
 
@@ -158,7 +165,8 @@ class Receipts:
         if number := call.number:
             _check(number)
         # The store itself may run a write twice, so it numbers those that clients have not.
-        write = WriteId(number or pb.WriteNumber(writer=self._writer), series=series)
+        number = number or pb.WriteNumber(writer=self._writer)
+        write = WriteId(number, _digest_of_name(name[0]), series=series)
         if request_id:
             limits.name(self._config, "request_id", request_id)
             write.refusal = self.refusal()
@@ -243,6 +251,11 @@ def digest_of(batch: Moments | GradientSums, terms: str) -> bytes:
         fine = np.rint(np.ldexp(batch.mean, -np.frexp(step)[1])) + 0.0
     coarse = digest(terms.encode(), count, _top_half(batch.mean), _top_half(batch.variance))
     return coarse + digest(fine.tobytes())
+
+
+@functools.lru_cache(4096)
+def _digest_of_name(name: str) -> bytes:
+    return digest(name.encode())
 
 
 def _top_half(vector: Vector) -> bytes:

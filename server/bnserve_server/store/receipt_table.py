@@ -31,7 +31,7 @@ _END = b"\xff" * 9
 
 class Receipt(NamedTuple):
     digest: bytes
-    """A hash of the request. A numbered write has its writer's `settled` here instead."""
+    """A hash of the request. A numbered write has its `settled`, then a hash of its model."""
     answer: bytes
     details: bytes | None = b""
     """The bulky rest of the answer. None once it has been dropped to make room."""
@@ -89,13 +89,11 @@ class ReceiptTable:
                 "ORDER BY key DESC LIMIT 1",
                 [NUMBER + writer, NUMBER + writer + _END],
             )
-            stored = [Mark(int.from_bytes(key[-8:]), int.from_bytes(low)) for key, low in found]
+            stored = [Mark(int.from_bytes(key[-8:]), int.from_bytes(low[:8])) for key, low in found]
             self._marks[writer] = mark = max([mark or Mark(-1, 0), *stored])
         return mark
 
-    def put_numbered(
-        self, writer: bytes, mark: Mark, answer: bytes, details: bytes | None, first_sent: float
-    ) -> None:
+    def put_numbered(self, writer: bytes, mark: Mark, receipt: Receipt, first_sent: float) -> None:
         """Store the answer to write `mark.highest`, and drop those below `mark.settled`."""
         before = self.mark(writer)
         self._marks[writer] = max(before, mark)
@@ -103,7 +101,9 @@ class ReceiptTable:
             self._settling.setdefault(writer, before.settled)
         # No earlier than `first_sent` allows, so that `may_have_forgotten` needs no true clock.
         expires = max(self._now, first_sent) + WRITER_SECONDS
-        receipt = Receipt(mark.settled.to_bytes(8), answer, details)
+        receipt = Receipt(
+            mark.settled.to_bytes(8) + receipt.digest, receipt.answer, receipt.details
+        )
         self.put(number_key(writer, mark.highest), receipt, expires)
 
     def may_have_forgotten(self, first_sent: float) -> bool:

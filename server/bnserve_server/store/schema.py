@@ -93,6 +93,14 @@ MIGRATIONS: list[list[str | Callable[[Database], None]]] = [
         # How many commits each server process has made. Only PostgreSQL's servers use it.
         """CREATE TABLE bnserve_replicas (
             id {blob} PRIMARY KEY, commits BIGINT NOT NULL, seen TIMESTAMPTZ NOT NULL)""",
+        # `entry` is a bnserve.v1.HistoryEntry, `layers` is what it discarded as a GetModelResponse,
+        # `checksum` is the CRC-32 of that, and `bytes` is the row's part of `history_bytes`.
+        """CREATE TABLE bnserve_history (
+            id BIGINT PRIMARY KEY, model {text} NOT NULL, bytes BIGINT NOT NULL,
+            entry {blob} NOT NULL, checksum BIGINT NOT NULL, layers {blob} NOT NULL)""",
+        "CREATE INDEX bnserve_history_model ON bnserve_history (model, id)",
+        "ALTER TABLE bnserve_store ADD last_entry BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE bnserve_store ADD history_bytes BIGINT NOT NULL DEFAULT 0",
     ],
 ]
 

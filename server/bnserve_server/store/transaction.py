@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from bnserve_kernels.errors import ResourceExhausted
 from bnserve_kernels.running import State
 from bnserve_protos.wire.values import Record
 from bnserve_server import limits
-from bnserve_server.callers import EVERY_MODEL, Scope
+from bnserve_server.callers import EVERY_MODEL, Caller, Scope
 from bnserve_server.config import Config
 from bnserve_server.store import rows
 from bnserve_server.store.database import Database, Row
+from bnserve_server.store.history_table import HistoryTable
 from bnserve_server.store.receipt_table import ReceiptTable
 
 LIVE = ""
@@ -57,6 +59,7 @@ class Transaction:
         self._damaged: dict[Key, int] = {}
         """The size of each damaged row that was read, for `put` to count if it replaces one."""
         self.receipts = ReceiptTable(database, self.now)
+        self.history = HistoryTable(database, config)
 
     def session(self, model: str, layer: str) -> Record | None:
         key = model, LIVE, layer
@@ -98,8 +101,13 @@ class Transaction:
         fitting = max(bisect.bisect(totals, nbytes), 1)
         return found[fitting - 1][0] if fitting < len(found) else ""
 
-    def put(self, changes: Mapping[Key, Record | None], snapshots: int = 0) -> None:
-        """Write or delete sessions that have been read, and count `snapshots` more of those."""
+    def put(
+        self, changes: Mapping[Key, Record | None], snapshots: int = 0, caller: Caller | None = None
+    ) -> None:
+        """Write or delete sessions that have been read, and count `snapshots` more of those.
+
+        A write that can add sessions gives its `caller`, whose `max_bytes` then holds.
+        """
         sessions = nbytes = 0
         for key, new in changes.items():
             old = self.sessions.get(key)
@@ -108,7 +116,7 @@ class Transaction:
                 sessions += (key[1] == LIVE) * ((new is not None) - bool(freed))
                 nbytes += rows.size_of(new) - freed
         if sessions or snapshots or nbytes:
-            self._grow(sessions, snapshots, nbytes)
+            self._grow((sessions, snapshots, nbytes), caller)
         for key, new in changes.items():
             old = self.sessions.get(key)
             if key[1] == LIVE and old and not (new and new.id == old.id):
@@ -213,18 +221,39 @@ class Transaction:
             self._damaged[key] = rows.size_of_row(len(vectors))
         return session
 
-    def _grow(self, *growth: int) -> None:
+    def _grow(self, growth: tuple[int, int, int], caller: Caller | None) -> None:
+        """Add to the totals, or raise at a limit. Their row's lock makes replicas check in turn."""
         add = (
             "UPDATE bnserve_store SET "
             "sessions = sessions + ?, snapshots = snapshots + ?, bytes = bytes + ?"
         )
         self._execute(add, growth)
-        units = "sessions", "snapshots", "stored_bytes"
-        for unit, more, total in zip(units, growth, self.totals(), strict=True):
-            if more > 0 and total > getattr(self._config, f"max_{unit}"):
-                self._execute(add, [-more for more in growth])
-                what = f"a total of {total} {unit.replace('_', ' ')}"
-                raise limits.exceeded(self._config, f"max_{unit}", what)
+        try:
+            units = "sessions", "snapshots", "stored_bytes"
+            for unit, more, total in zip(units, growth, self.totals(), strict=True):
+                if more > 0 and total > getattr(self._config, f"max_{unit}"):
+                    what = f"a total of {total} {unit.replace('_', ' ')}"
+                    raise limits.exceeded(self._config, f"max_{unit}", what)
+            if caller:
+                self._require_room(caller, growth[2])
+        except ResourceExhausted:
+            self._execute(add, [-more for more in growth])
+            raise
+
+    def _require_room(self, caller: Caller, more: int) -> None:
+        """Raise if `more` bytes would take the models in the caller's scope over its limit."""
+        if caller.max_bytes is None or more <= 0:
+            return
+        self.flush()
+        within, names = _within(caller.scope)
+        sizes = f"SELECT length(vectors), COUNT(*) FROM bnserve_sessions WHERE {within} GROUP BY 1"
+        stored = sum(rows.size_of_row(size) * count for size, count in self._execute(sizes, names))
+        if stored + more > caller.max_bytes:
+            raise ResourceExhausted(
+                f"a total of {stored + more} stored bytes is over the limit of {caller.max_bytes} "
+                f"(max-bytes=) for the models of the token {caller.name!r}",
+                "MAX_SCOPE_BYTES",
+            )
 
 
 def _within(scope: Scope) -> tuple[str, list[str]]:
