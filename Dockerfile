@@ -8,12 +8,12 @@ ENV PATH=/opt/bnserve/bin:$PATH \
 FROM base AS build
 WORKDIR /usr/src/bnserve
 COPY . .
-RUN python3 -m venv /opt/bnserve && pip install --no-cache-dir '.[postgres]'
+RUN python3 -m venv /opt/bnserve && pip install --no-cache-dir '.[postgres,tracing]'
 # Compiled kernels are kept for each kind of CPU: on the builder's kind, the server starts at once.
 RUN python3 -c 'from bnserve_kernels import device; device.load("cpu").warm()'
 
 FROM build AS build-cuda
-RUN pip install --no-cache-dir '.[postgres,cuda]'
+RUN pip install --no-cache-dir '.[postgres,tracing,cuda]'
 
 FROM base AS runtime
 COPY --from=build --chown=10001:10001 /var/cache/bnserve /var/cache/bnserve

@@ -84,9 +84,13 @@ groups:
         annotations:
           summary: Ranks of a sync group gave up waiting for the others.
 
+      # The layer is not a label: two layers that took turns as the worst would restart the wait.
       - alert: BnserveDrift
         expr: max by (model) (bnserve_drift_score{job="bnserve"}) > 0.5
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The inputs of {{ $labels.model }} no longer match its running statistics.
+          summary: >-
+            The inputs of {{ $labels.model }} no longer match its running statistics
+            {{- range printf `topk(1, bnserve_worst_layer_drift_score{job="bnserve", model=%q})` $labels.model | query }},
+            most of all in layer {{ .Labels.layer }}{{ end }}.

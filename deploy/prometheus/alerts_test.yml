@@ -169,10 +169,12 @@ tests:
       - {series: 'bnserve_drift_score{job="bnserve", instance="b", model="moved"}', values: 0.7x20}
       - {series: 'bnserve_drift_score{job="bnserve", instance="a", model="near"}', values: 0.4x20}
       - {series: 'bnserve_drift_score{job="bnserve", instance="a", model="spike"}', values: 9x9 0x10}
+      - {series: 'bnserve_worst_layer_drift_score{job="bnserve", instance="a", model="moved", layer="bn1"}', values: 0.6x20}
+      - {series: 'bnserve_worst_layer_drift_score{job="bnserve", instance="b", model="moved", layer="bn2"}', values: 0.7x20}
     alert_rule_test:
       - {alertname: BnserveDrift, eval_time: 14m}
       - alertname: BnserveDrift
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, model: moved}
-            exp_annotations: {summary: The inputs of moved no longer match its running statistics.}
+            exp_annotations: {summary: "The inputs of moved no longer match its running statistics, most of all in layer bn2."}

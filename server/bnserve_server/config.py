@@ -93,4 +93,7 @@ class Config:
     max_staleness: float = _limit(
         1.0, "Seconds for which a replica may serve its cache while the database is away.", least=0
     )
+    slow_call_seconds: float = _limit(
+        1.0, "How long a call may take before it is logged as slow.", least=0
+    )
     drain_seconds: float = _limit(20.0, "How long calls get to finish at shutdown.", least=0)

@@ -12,7 +12,8 @@ from bnserve_protos.wire.tensors import INLINE, Reader, Spec, Writer
 from bnserve_server.budget import Budget
 from bnserve_server.callers import Caller
 from bnserve_server.kept_inputs import input_gone
-from bnserve_server.observability.metrics import COMMIT, QUEUE, Metrics
+from bnserve_server.observability import records
+from bnserve_server.observability.metrics import Metrics
 
 T = TypeVar("T")
 Later = Callable[[], Awaitable[None]] | None
@@ -54,9 +55,8 @@ class CallContext(Reader):
 
     async def reserve(self, nbytes: int) -> None:
         if not self._budget.try_reserve(nbytes):
-            began = perf_counter()
-            await self._budget.reserve(nbytes, self._timeout, self._window())
-            self._metrics.phases.observe(QUEUE, perf_counter() - began)
+            with records.phase(records.QUEUE):
+                await self._budget.reserve(nbytes, self._timeout, self._window())
         self._reserved += nbytes
 
     def release(self, nbytes: int | None = None) -> None:
@@ -115,10 +115,8 @@ class CallContext(Reader):
 
     async def committed(self, write: asyncio.Future[T]) -> T:
         """Wait for a queued write, and time that as the commit phase."""
-        began = perf_counter()
-        result = await write
-        self._metrics.phases.observe(COMMIT, perf_counter() - began)
-        return result
+        with records.phase(records.COMMIT):
+            return await write
 
     @contextlib.contextmanager
     def waiting_for_ranks(self) -> Iterator[None]:
@@ -136,7 +134,8 @@ class CallContext(Reader):
         self.release(nbytes)
         self._budget.hold(self, nbytes, evict)
         try:
-            yield
+            with records.phase(records.SYNC):
+                yield
         except BaseException:
             self._budget.drop(self)
             raise

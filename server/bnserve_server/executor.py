@@ -12,8 +12,8 @@ from bnserve_kernels.device import DeviceName
 from bnserve_kernels.errors import ResourceExhausted
 from bnserve_server.config import Config
 from bnserve_server.kept_inputs import KeptInputs
+from bnserve_server.observability import records
 from bnserve_server.observability.logs import log
-from bnserve_server.observability.metrics import KERNEL, QUEUE, Metrics
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ _INLINE_BYTES = 4 << 20
 class KernelExecutor:
     """Runs small CPU kernels on the event loop, and the rest on threads."""
 
-    def __init__(self, kept: KeptInputs, config: Config, metrics: Metrics) -> None:
+    def __init__(self, kept: KeptInputs, config: Config) -> None:
         self.device: DeviceName = "cuda" if config.device == "cuda" else "cpu"
-        self._config, self._kept, self._phases = config, kept, metrics.phases
+        self._config, self._kept = config, kept
         self._threads = ThreadPoolExecutor(max(2, machine.cpu_count()), "bnserve-kernel")
 
     def warm(self) -> None:
@@ -46,10 +46,8 @@ class KernelExecutor:
     async def run(self, device: DeviceName, nbytes: int, kernel: Callable[[], T]) -> T:
         """Run `kernel`, which touches about `nbytes`."""
         if device == "cpu" and nbytes <= _INLINE_BYTES:
-            began = perf_counter()
-            result = kernel()
-            self._phases.observe(KERNEL, perf_counter() - began)
-            return result
+            with records.phase(records.KERNEL):
+                return kernel()
         try:
             return await self._run_on_thread(kernel)
         except ResourceExhausted:
@@ -66,6 +64,6 @@ class KernelExecutor:
 
         loop, queued = asyncio.get_running_loop(), perf_counter()
         began, result, ended = await loop.run_in_executor(self._threads, timed)
-        self._phases.observe(QUEUE, began - queued)
-        self._phases.observe(KERNEL, ended - began)
+        records.add_phase(records.QUEUE, queued, began)
+        records.add_phase(records.KERNEL, began, ended)
         return result

@@ -10,6 +10,7 @@ from bnserve_server.budget import Budget, default_total
 from bnserve_server.config import Config
 from bnserve_server.executor import KernelExecutor
 from bnserve_server.kept_inputs import KeptInputs
+from bnserve_server.observability.calls import CallReporter
 from bnserve_server.observability.drift import Drift
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.state.receipts import Receipts
@@ -30,13 +31,19 @@ class Services:
     def __init__(self, config: Config, database: Database, reader: Database | None = None) -> None:
         self.config = config
         self.budget = budget = Budget(config.memory_budget or default_total(machine.memory_limit()))
-        self.metrics = metrics = Metrics(config, self._memory_used, lambda: self.drift.scores())
+        self.metrics = metrics = Metrics(
+            config,
+            self._memory_used,
+            lambda: self.drift.scores(),
+            lambda: self.drift.worst_layers(),
+        )
         metrics.budget[()] = budget.total
         self.room = budget.total * 7 // 8
         """The most bytes of state that one call can count on reserving, once others finish."""
         self.kept = KeptInputs(budget, metrics, config.retention_seconds)
-        self.executor = KernelExecutor(self.kept, config, metrics)
-        cache = Cache(budget, metrics)
+        self.executor = KernelExecutor(self.kept, config)
+        self._cache = cache = Cache(budget, metrics, self._forget)
+        self.calls = CallReporter(config, metrics, cache.has_model)
         self.store = Committer(database, cache, config, metrics, reader)
         self.sessions = Sessions(self.store, cache, config)
         self.receipts = Receipts(self.store, config)
@@ -53,6 +60,10 @@ class Services:
         """Trim buffers and sweep the store until cancelled. This also notices an outage."""
         await asyncio.gather(*map(_repeat, (self._trim, self._count_store, self._sweep)))
 
+    def _forget(self, model: str, layer: str) -> None:
+        self.drift.forget(model, layer)
+        self.metrics.forget(model, layer, is_last=not self._cache.has_model(model))
+
     def _memory_used(self) -> dict[tuple[str, ...], float]:
         return {("calls",): self.budget.reserved, ("held",): self.budget.held}
 
@@ -66,6 +77,7 @@ class Services:
     async def close(self) -> None:
         await self.store.close()
         self.executor.close()
+        await asyncio.to_thread(self.calls.close)
 
 
 async def _repeat(task: Callable[[], Awaitable[None]]) -> None:

@@ -55,6 +55,7 @@ def examples(id):
         {"merge": {"session": session, "sync": sync, "moments": moments}},
         {"merge": {"session": session, "sync": sync, "sums": sums}},
         {"get_model": {"model": model}},
+        {"get_drift": {"model": TARGET, "channels": 2}},
         {"list_models": {"page_size": 2}},
         {"set_model": {"model": model, "layers": layers, "replace": True}},
         {"copy_model": {"source": model, "target": {"model": "other"}, "overwrite": True}},

@@ -41,6 +41,8 @@ def work(client, stop):
             trained.observe(x, sync=bnserve.Sync("alone", round, rank=0, size=2, timeout=0.01))
         with contextlib.suppress(bnserve.ResourceExhausted):
             client.session("too wide", channels=2**30)
+        with contextlib.suppress(bnserve.InvalidArgument):
+            steady.forward(x[:, :3])
         if stop.wait(0.01):
             return
 
@@ -78,7 +80,9 @@ def prometheus(program, daemon, tmp_path_factory):
 
 
 def filled(query):
-    return query.replace("$instance", ".*").replace("$__rate_interval", "1m")
+    return (
+        query.replace("$instance", ".*").replace("$model", ".*").replace("$__rate_interval", "1m")
+    )
 
 
 def test_every_selector_and_grouping_names_series_that_exist(prometheus):
@@ -101,10 +105,18 @@ def test_every_panel_has_something_to_draw(prometheus):
 
 def test_shifted_input_alone_raises_the_drift_alert(prometheus):
     def drifting():
-        alerts = [alert["labels"] for alert in prometheus("alerts")["alerts"]]
-        return [alert["model"] for alert in alerts if alert["alertname"] == "BnserveDrift"]
+        alerts = prometheus("alerts")["alerts"]
+        return [alert for alert in alerts if alert["labels"]["alertname"] == "BnserveDrift"]
 
-    assert wait_until(drifting) == ["shifted"]
+    [alert] = wait_until(drifting)
+    assert alert["labels"]["model"] == "shifted"
+    assert alert["annotations"]["summary"].endswith("in layer default.")
+
+
+def test_every_panel_is_described_and_those_by_model_follow_the_selector():
+    panels = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+    assert [panel["title"] for panel in panels if not panel.get("description")] == []
+    assert [q for q in PANELS if re.search(r"by \([^)]*model", q) and "$model" not in q] == []
 
 
 def test_the_configuration_is_valid_and_the_rules_pass_their_unit_tests(program):

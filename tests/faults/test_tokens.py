@@ -28,7 +28,7 @@ GUARDED = [method.path for method in METHODS + INFERENCE]
 GUARDED += [STREAM_METHOD, REFLECTION, "/grpc.health.v1.Health/Watch"]
 EXAMPLES = mutations.examples("id")
 READS = {"moments", "moments_backward", "get_session", "list_sessions", "get_model", "list_models"}
-READS |= {"diff_models", "get_history"}
+READS |= {"diff_models", "get_drift", "get_history"}
 
 
 @pytest.fixture(scope="module")

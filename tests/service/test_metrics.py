@@ -1,5 +1,6 @@
 """The metrics port, the series on it, and the drift score."""
 
+import dataclasses
 import re
 import subprocess
 import time
@@ -17,6 +18,7 @@ from bnserve_kernels.results import Moments
 from bnserve_protos.wire.values import Record
 from bnserve_server.config import Config
 from bnserve_server.observability.drift import Drift
+from bnserve_server.observability.labels import LabelSet
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.observability.series import Histogram
 from testing.clients import TRANSPORTS, UnaryClient
@@ -45,6 +47,9 @@ def page(server, client, model):
     bn = client.session(model, channels=2)
     bn.forward(X, training=True)
     bn.forward(X)
+    with pytest.raises(bnserve.InvalidArgument):
+        bn.forward(X[:, :1])
+    wait_until(lambda: server.metric("bnserve_model_errors_total"))
     wait_until(lambda: server.metric("bnserve_sessions"))
     return server.scrape()
 
@@ -127,7 +132,18 @@ def test_labels_are_capped_and_may_hold_any_name(start_server):
             client.session(model, layer, channels=2).observe(X)
     assert server.metric("bnserve_updates_total", model=odd, layer="bn2") == 1
     assert server.metric("bnserve_updates_total", model="__other__", layer="__other__") == 2
-    assert 'model="late' not in server.scrape()
+    assert not re.search('layer="bn1",model="late|model="later"', server.scrape())
+
+
+def test_a_label_that_has_long_been_idle_makes_room_only_when_there_is_none(monkeypatch):
+    now, counts = [0.0], {}
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    labels = LabelSet(2, counts)
+    for now[0], name in [(0, "idle"), (0, "busy"), (500, "early"), (700, "busy")]:
+        counts[*labels.use((name,)), "OK"] = 1
+    assert [name for name, _ in counts] == ["idle", "busy", "__other__"]
+    assert labels.use(("late",)) == ("late",)
+    assert [name for name, _ in counts] == ["busy", "__other__"]
 
 
 def test_a_histogram_counts_a_value_on_a_bound_as_within_it():
@@ -248,9 +264,53 @@ def test_only_so_many_sessions_are_remembered():
     assert watch.scores() == {"many": 0}
 
 
+def test_statistics_that_replace_others_start_with_no_drift():
+    watch = Watch()
+    assert watch.see(normal(300, 8, 2, mean=11))[-1] > ALERT
+    repaired = dataclasses.replace(watch.session(2, mean=11), epoch=1)
+    watch.drift.record(repaired, Moments(8, np.full(2, 11.0), np.full(2, 9.0)), 0.0)
+    assert watch.scores() == {"net": 0}
+
+
+@pytest.mark.parametrize("depth", [5, 20])
+def test_a_middle_layer_that_drifts_at_ten_requests_a_second_is_named(monkeypatch, depth):
+    watch, rng, now, cost = Watch(), np.random.default_rng(0), [0.0], 200e-6
+    layers = [watch.session(8, layer=f"bn{index}") for index in range(depth)]
+    middle, sampled = layers[depth // 2], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def measure(layer, shift):
+        x = rng.normal(5 + 3 * shift, 3, (32, 8))
+        watch.drift.record(layer, Moments(32, x.mean(0), x.var(0)), cost)
+
+    for _ in range(300):
+        measure(middle, 0)
+    for request in range(1800):
+        for index, layer in enumerate(layers):
+            now[0] = request / 10 + index / 1000
+            if watch.drift.is_due(layer):
+                measure(layer, 1.5 * (layer is middle))
+                sampled.append(layer.layer)
+    [(name, score)] = watch.drift.worst_layers().items()
+    assert name == ("net", middle.layer) and score > ALERT
+    counts = [sampled.count(layer.layer) for layer in layers]
+    assert max(counts) < 2 * min(counts)
+    assert len(sampled) < 16 * depth + 1800 * depth / 200 * 1.5 + 180 / 1000 / cost
+
+
+def test_one_wild_batch_is_no_alert_where_batches_are_rare(monkeypatch):
+    watch, now = Watch(), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    for batch in [*normal(100, 1, 8, 2), np.full((1, 8, 2), np.nan)]:
+        now[0] += 60
+        [score] = watch.see(batch)
+    assert score < ALERT
+
+
 def test_a_busy_server_measures_one_call_in_two_hundred(monkeypatch):
     watch = Watch()
     monkeypatch.setattr(time, "monotonic", lambda: 1.0)
-    watch.see(normal(16, 8, 2))
     session = watch.session(2)
+    for _ in range(16):
+        watch.drift.record(session, Moments(8, np.full(2, 5.0), np.full(2, 9.0)), 1e-4)
     assert sum(watch.drift.is_due(session) for _ in range(200_000)) == pytest.approx(1000, abs=200)

@@ -6,6 +6,7 @@ from typing import ParamSpec, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from bnserve.transport.tracing import add_trace_context
 from bnserve_kernels import checks, layout
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import DeadlineExceeded, Error
@@ -75,6 +76,7 @@ class Call(StreamWriter):
 
     def __init__(self, target: Target | None = None, extra_seconds: float = 0.0) -> None:
         self.message = pb.Call()
+        add_trace_context(self.message)
         self.inputs: list[tuple[Array, Spec]] = []
         """The attachments, which are read again if the call must be sent again."""
         self.output: Spec | None = None

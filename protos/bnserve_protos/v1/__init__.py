@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 # mypy: disable-error-code="assignment,misc"
 from bnserve_protos.v1.batch_norm_service_pb2 import *
+from bnserve_protos.v1.drift_pb2 import *
 from bnserve_protos.v1.history_pb2 import *
 from bnserve_protos.v1.operations_pb2 import *
 from bnserve_protos.v1.session_pb2 import *

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bnserve_protos.v1 import drift_pb2 as _drift_pb2
 from bnserve_protos.v1 import history_pb2 as _history_pb2
 from bnserve_protos.v1 import operations_pb2 as _operations_pb2
 from bnserve_protos.v1 import session_service_pb2 as _session_service_pb2
@@ -175,10 +176,31 @@ class Call(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     WRITE_FIELD_NUMBER: _builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     FORWARD_FIELD_NUMBER: _builtins.int
     BACKWARD_FIELD_NUMBER: _builtins.int
@@ -192,6 +214,7 @@ class Call(_message.Message):
     OBSERVE_FIELD_NUMBER: _builtins.int
     MERGE_FIELD_NUMBER: _builtins.int
     GET_MODEL_FIELD_NUMBER: _builtins.int
+    GET_DRIFT_FIELD_NUMBER: _builtins.int
     LIST_MODELS_FIELD_NUMBER: _builtins.int
     SET_MODEL_FIELD_NUMBER: _builtins.int
     COPY_MODEL_FIELD_NUMBER: _builtins.int
@@ -217,6 +240,12 @@ class Call(_message.Message):
     @_builtins.property
     def write(self) -> Global___WriteNumber:
         """Makes a write safe to send again at any later time."""
+
+    @_builtins.property
+    def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The headers that carry the caller's trace, such as W3C's `traceparent`. Without them, those of
+        the stream count.
+        """
 
     @_builtins.property
     def open(self) -> Global___OpenRequest:
@@ -271,6 +300,10 @@ class Call(_message.Message):
         """As in the unary GetModel."""
 
     @_builtins.property
+    def get_drift(self) -> _drift_pb2.GetDriftRequest:
+        """As in the unary GetDrift."""
+
+    @_builtins.property
     def list_models(self) -> _session_service_pb2.ListModelsRequest:
         """As in the unary ListModels."""
 
@@ -317,6 +350,7 @@ class Call(_message.Message):
         attachments: _abc.Iterable[Global___Attachment] | None = ...,
         output: Global___Attachment | None = ...,
         write: Global___WriteNumber | None = ...,
+        trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         open: Global___OpenRequest | None = ...,
         forward: _operations_pb2.ForwardRequest | None = ...,
         backward: _operations_pb2.BackwardRequest | None = ...,
@@ -330,6 +364,7 @@ class Call(_message.Message):
         observe: _session_service_pb2.ObserveRequest | None = ...,
         merge: _session_service_pb2.MergeRequest | None = ...,
         get_model: _session_service_pb2.GetModelRequest | None = ...,
+        get_drift: _drift_pb2.GetDriftRequest | None = ...,
         list_models: _session_service_pb2.ListModelsRequest | None = ...,
         set_model: _session_service_pb2.SetModelRequest | None = ...,
         copy_model: _session_service_pb2.CopyModelRequest | None = ...,
@@ -341,11 +376,11 @@ class Call(_message.Message):
         get_history: _history_pb2.GetHistoryRequest | None = ...,
         undo: _history_pb2.UndoRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_drift", b"get_drift", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "forward", b"forward", "get_drift", b"get_drift", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "output", b"output", "request", b"request", "set_model", b"set_model", "trace_context", b"trace_context", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "get_drift", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -416,6 +451,7 @@ class Reply(_message.Message):
     OBSERVE_FIELD_NUMBER: _builtins.int
     MERGE_FIELD_NUMBER: _builtins.int
     GET_MODEL_FIELD_NUMBER: _builtins.int
+    GET_DRIFT_FIELD_NUMBER: _builtins.int
     LIST_MODELS_FIELD_NUMBER: _builtins.int
     SET_MODEL_FIELD_NUMBER: _builtins.int
     COPY_MODEL_FIELD_NUMBER: _builtins.int
@@ -485,6 +521,10 @@ class Reply(_message.Message):
         """As in the unary GetModel."""
 
     @_builtins.property
+    def get_drift(self) -> _drift_pb2.GetDriftResponse:
+        """As in the unary GetDrift."""
+
+    @_builtins.property
     def list_models(self) -> _session_service_pb2.ListModelsResponse:
         """As in the unary ListModels."""
 
@@ -542,6 +582,7 @@ class Reply(_message.Message):
         observe: _session_service_pb2.ObserveResponse | None = ...,
         merge: _session_service_pb2.MergeResponse | None = ...,
         get_model: _session_service_pb2.GetModelResponse | None = ...,
+        get_drift: _drift_pb2.GetDriftResponse | None = ...,
         list_models: _session_service_pb2.ListModelsResponse | None = ...,
         set_model: _session_service_pb2.SetModelResponse | None = ...,
         copy_model: _session_service_pb2.CopyModelResponse | None = ...,
@@ -553,11 +594,11 @@ class Reply(_message.Message):
         get_history: _history_pb2.GetHistoryResponse | None = ...,
         undo: _history_pb2.UndoResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_drift", b"get_drift", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backward", b"backward", "copy_model", b"copy_model", "create_session", b"create_session", "delete_model", b"delete_model", "delete_session", b"delete_session", "diff_models", b"diff_models", "failure", b"failure", "forward", b"forward", "get_drift", b"get_drift", "get_history", b"get_history", "get_model", b"get_model", "get_session", b"get_session", "id", b"id", "list_models", b"list_models", "list_sessions", b"list_sessions", "merge", b"merge", "merge_models", b"merge_models", "moments", b"moments", "moments_backward", b"moments_backward", "observe", b"observe", "observe_many", b"observe_many", "open", b"open", "response", b"response", "set_model", b"set_model", "undo", b"undo", "update_model", b"update_model", "update_session", b"update_session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["failure", "open", "forward", "backward", "moments", "moments_backward", "create_session", "get_session", "list_sessions", "update_session", "delete_session", "observe", "merge", "get_model", "get_drift", "list_models", "set_model", "copy_model", "delete_model", "observe_many", "update_model", "merge_models", "diff_models", "get_history", "undo"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from bnserve_protos.v1 import drift_pb2 as bnserve__protos_dot_v1_dot_drift__pb2
 from bnserve_protos.v1 import history_pb2 as bnserve__protos_dot_v1_dot_history__pb2
 from bnserve_protos.v1 import session_service_pb2 as bnserve__protos_dot_v1_dot_session__service__pb2
 
@@ -85,6 +86,11 @@ class SessionServiceStub(object):
                 '/bnserve.v1.SessionService/GetModel',
                 request_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.GetModelRequest.SerializeToString,
                 response_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.GetModelResponse.FromString,
+                _registered_method=True)
+        self.GetDrift = channel.unary_unary(
+                '/bnserve.v1.SessionService/GetDrift',
+                request_serializer=bnserve__protos_dot_v1_dot_drift__pb2.GetDriftRequest.SerializeToString,
+                response_deserializer=bnserve__protos_dot_v1_dot_drift__pb2.GetDriftResponse.FromString,
                 _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/bnserve.v1.SessionService/ListModels',
@@ -205,6 +211,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDrift(self, request, context):
+        """Says how far a model's inference inputs sit from its statistics, as this server has seen them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Lists models and their snapshots.
         """
@@ -315,6 +328,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.GetModel,
                     request_deserializer=bnserve__protos_dot_v1_dot_session__service__pb2.GetModelRequest.FromString,
                     response_serializer=bnserve__protos_dot_v1_dot_session__service__pb2.GetModelResponse.SerializeToString,
+            ),
+            'GetDrift': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDrift,
+                    request_deserializer=bnserve__protos_dot_v1_dot_drift__pb2.GetDriftRequest.FromString,
+                    response_serializer=bnserve__protos_dot_v1_dot_drift__pb2.GetDriftResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -611,6 +629,33 @@ class SessionService(object):
             '/bnserve.v1.SessionService/GetModel',
             bnserve__protos_dot_v1_dot_session__service__pb2.GetModelRequest.SerializeToString,
             bnserve__protos_dot_v1_dot_session__service__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDrift(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bnserve.v1.SessionService/GetDrift',
+            bnserve__protos_dot_v1_dot_drift__pb2.GetDriftRequest.SerializeToString,
+            bnserve__protos_dot_v1_dot_drift__pb2.GetDriftResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from bnserve_protos.v1 import drift_pb2 as _drift_pb2
 from bnserve_protos.v1 import history_pb2 as _history_pb2
 from bnserve_protos.v1 import session_service_pb2 as _session_service_pb2
 from collections import abc as _abc
@@ -58,6 +59,8 @@ class SessionServiceStub:
     """Adds up one round's moments or gradient sums over its ranks, and updates nothing."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.GetModelRequest, _session_service_pb2.GetModelResponse]
     """Returns every layer of a model or snapshot, as of one instant."""
+    GetDrift: _grpc.UnaryUnaryMultiCallable[_drift_pb2.GetDriftRequest, _drift_pb2.GetDriftResponse]
+    """Says how far a model's inference inputs sit from its statistics, as this server has seen them."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ListModelsRequest, _session_service_pb2.ListModelsResponse]
     """Lists models and their snapshots."""
     SetModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SetModelRequest, _session_service_pb2.SetModelResponse]
@@ -106,6 +109,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Adds up one round's moments or gradient sums over its ranks, and updates nothing."""
     GetModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.GetModelRequest, _session_service_pb2.GetModelResponse]  # type: ignore[assignment]
     """Returns every layer of a model or snapshot, as of one instant."""
+    GetDrift: _aio.UnaryUnaryMultiCallable[_drift_pb2.GetDriftRequest, _drift_pb2.GetDriftResponse]  # type: ignore[assignment]
+    """Says how far a model's inference inputs sit from its statistics, as this server has seen them."""
     ListModels: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ListModelsRequest, _session_service_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists models and their snapshots."""
     SetModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SetModelRequest, _session_service_pb2.SetModelResponse]  # type: ignore[assignment]
@@ -205,6 +210,14 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.GetModelResponse, _abc.Awaitable[_session_service_pb2.GetModelResponse]]:
         """Returns every layer of a model or snapshot, as of one instant."""
+
+    @_abc_1.abstractmethod
+    def GetDrift(
+        self,
+        request: _drift_pb2.GetDriftRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_drift_pb2.GetDriftResponse, _abc.Awaitable[_drift_pb2.GetDriftResponse]]:
+        """Says how far a model's inference inputs sit from its statistics, as this server has seen them."""
 
     @_abc_1.abstractmethod
     def ListModels(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from bnserve_server.cli import backups, forward, history, listing, models, serve, status
+from bnserve_server.cli import backups, drift, forward, history, listing, models, serve, status
 from bnserve_server.cli.remote import remote
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     forward.forward,
     listing.ls,
     listing.show,
+    drift.drift,
     models.load,
     models.save,
     models.snapshot,

@@ -14,6 +14,7 @@ from bnserve_protos.wire.tensors import Spec
 from bnserve_protos.wire.values import Record
 from bnserve_server.context import CallContext
 from bnserve_server.handlers import forward, inputs
+from bnserve_server.observability import records
 from bnserve_server.services import Services
 
 _VERSION = "1"
@@ -124,6 +125,7 @@ async def _session(services: Services, call: CallContext, name: str, version: st
         if possible and (
             found := await services.sessions.find(pb.SessionRef(model=model, layer=layer))
         ):
+            records.current().set_model(model)
             return found
     raise NotFound(f"no session has the MODEL/LAYER name {name[:300]!r}", "NO_SESSION")
 

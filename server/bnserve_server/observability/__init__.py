@@ -1,1 +1,1 @@
-"""What the server tells its operator: metrics, drift, logs and the HTTP port for probes."""
+"""What the server tells its operator: metrics, drift, logs, traces and the HTTP port for probes."""

@@ -52,10 +52,10 @@ class Histogram(defaultdict[Labels, list[float]]):
         super().__init__(lambda: [0.0] * (len(SECONDS) + 2))
         self.name, self.text, self.labels = name, text, labels
 
-    def observe(self, labels: Labels, seconds: float) -> None:
+    def observe(self, labels: Labels, seconds: float, count: int = 1) -> None:
         series = self[labels]
-        series[bisect_left(SECONDS, seconds)] += 1
-        series[-1] += seconds
+        series[bisect_left(SECONDS, seconds)] += count
+        series[-1] += seconds * count
 
     def collect(self) -> Metric:
         family = HistogramMetricFamily(self.name, self.text, labels=self.labels)

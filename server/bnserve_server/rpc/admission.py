@@ -2,25 +2,27 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
-from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
-from bnserve_kernels.errors import Error, ResourceExhausted, Unavailable
+from bnserve_kernels.errors import DeadlineExceeded, Error, ResourceExhausted, Unavailable
 from bnserve_protos.wire import errors
 from bnserve_server import limits
+from bnserve_server.observability.records import QUEUE, CallRecord, Headers
 from bnserve_server.observability.series import Labels
 from bnserve_server.rpc.auth import Tokens
 from bnserve_server.services import Services
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Serve = Callable[[Context], Awaitable[Error | None]]
+Serve = Callable[[Context], Awaitable[None]]
 
 
 class Admission:
-    """Holds RPCs until the server is warm, limits their number, and records their status."""
+    """Holds RPCs until the server is warm, limits their number, and reports how each went."""
 
     def __init__(self, services: Services, tokens: Tokens) -> None:
         self.services, self.tokens = services, tokens
@@ -35,43 +37,80 @@ class Admission:
         Unary methods are bidirectional streams on the wire too, and registering them so leaves it
         to `serve` when to read, and how long to wait for a client that does not.
         """
-        config, metrics = self.services.config, self.services.metrics
-        metrics.started[labels] += 0
+        self.services.metrics.started[labels] += 0
+
+        async def work(context: Context) -> None:
+            if labels[0] == "bidi_stream":
+                await send_headers(context)
+            if self._closed:  # A stream that began after `close` would never be told to drain.
+                raise shutting_down()
+            await serve(context)
 
         async def handle(_: object, context: Context) -> None:
-            began, code = perf_counter(), grpc.StatusCode.CANCELLED
-            metrics.started[labels] += 1
-            metrics.streams[()] += 1
-            try:
-                if metrics.streams[()] > config.max_streams:
-                    error: Error | None = limits.exceeded(config, "max_streams", "one more stream")
-                elif self._closed:
-                    error = shutting_down()
-                else:
-                    await self.warm.wait()
-                    if labels[0] == "bidi_stream":
-                        await send_headers(context)
-                    # A stream that began after `close` would never be told to drain.
-                    error = shutting_down() if self._closed else await serve(context)
-                code = errors.code_of(error) if error else grpc.StatusCode.OK
-            finally:
-                metrics.streams[()] -= 1
-                metrics.finish(labels, code, perf_counter() - began)
-            if error:
+            headers, run = functools.partial(_headers_of, context), functools.partial(work, context)
+            if error := await self.run(labels, context.peer(), headers, run):
                 _set_status(context, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def run(
+        self,
+        labels: Labels,
+        peer: str,
+        headers: Callable[[], Headers],
+        work: Callable[[], Awaitable[object]],
+    ) -> Error | None:
+        """Admit and report a request of any transport. Return its client's error, if any."""
+        config, metrics, calls = self.services.config, self.services.metrics, self.services.calls
+        record, is_answered = CallRecord(metrics.phases, labels, peer), False
+        if calls.tracer:
+            record.set_traces([headers()])
+        metrics.started[labels] += 1
+        metrics.streams[()] += 1
+        try:
+            if metrics.streams[()] > config.max_streams:
+                raise limits.exceeded(config, "max_streams", "one more stream")
+            if self._closed:
+                raise shutting_down()
+            if not self.warm.is_set():
+                with record.begin(QUEUE):
+                    await self.warm.wait()
+            await work()
+            is_answered = True
+        except Exception as cause:
+            is_answered = True
+            return calls.fail(record, cause)
+        finally:
+            metrics.streams[()] -= 1
+            calls.finish(record, is_answered)
+        return None
 
     def close(self) -> None:
         self._closed = True
         for drain in list(self.closing):
             drain()
 
+    async def with_timeout(self, step: Awaitable[T], action: str) -> T:
+        """Wait for a `step` in which the client must do `action`, for at most `stall_seconds`."""
+        seconds = self.services.config.stall_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await step
+        except TimeoutError:
+            message = f"the client took over {seconds:g} s to {action}"
+            raise DeadlineExceeded(message, "STALLED") from None
+        except grpc.aio.BaseError:
+            raise asyncio.CancelledError from None
+
     def check_size(self, nbytes: int) -> None:
         if nbytes > (config := self.services.config).max_message_bytes:
             error = limits.exceeded(config, "max_message_bytes", f"a message of {nbytes} bytes")
             message = f"{error}: send large tensors in chunks, on Stream"
             raise ResourceExhausted(message, error.reason)
+
+
+def _headers_of(context: Any) -> Headers:
+    return dict(context.invocation_metadata() or ())
 
 
 async def send_headers(context: Context) -> None:

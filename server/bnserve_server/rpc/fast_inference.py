@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-import grpc
 import numpy as np
 
 import bnserve_kernels as kernels
@@ -23,12 +22,11 @@ from bnserve_protos.wire.values import Record
 from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.handlers import inputs
-from bnserve_server.observability.metrics import KERNEL, SEND
-from bnserve_server.rpc.methods import BATCH_NORM
+from bnserve_server.observability import records
+from bnserve_server.observability.records import KERNEL, RECEIVE, SEND, CallRecord
 from bnserve_server.rpc.stream_call import StreamState
 from bnserve_server.services import Services
 
-_LABELS = "bidi_stream", BATCH_NORM, "Forward"
 _PLAIN = ["x", "session", "known_version"]
 _MOST_BYTES = 1 << 20
 """The largest x that takes this path. Beyond it the general path's own cost no longer shows."""
@@ -97,7 +95,7 @@ class FastInference:
         self, stream: StreamState, caller: Caller, calls: Sequence[pb.Call], start: int
     ) -> int:
         """Answer calls from `start` on that repeat a known inference, and return how many."""
-        began, request = perf_counter(), calls[start].forward
+        record, request = records.current(), calls[start].forward
         key, data = _split(request)
         template = self._templates.get(key)
         if not (template and template.is_inline == bool(data) and caller.scope.has(template.model)):
@@ -120,8 +118,13 @@ class FastInference:
         if not part:
             self._services.budget.release(reserved)
             return 0
-        self._services.metrics.started[_LABELS] += len(run)
-        on_done = functools.partial(self._finish, len(run), reserved, began, perf_counter())
+        record.set_model(session.model)
+        if record.traces:
+            others = calls[start + 1 : start + len(run)]
+            record.set_traces([*record.traces, *(stream.trace_of(call) for call in others)])
+        record.begin(SEND)
+        self._services.metrics.started[record.labels] += len(run)
+        on_done = functools.partial(self._finish, record, len(run), reserved)
         stream.outbox.add(part, None, on_done, flush=start + len(run) == len(calls))
         return len(run)
 
@@ -163,7 +166,8 @@ class FastInference:
             if call.HasField("output") or at + 1 < len(calls) or stream.inbox.chunk_left != size:
                 return b""
             x = y = self._services.budget.buffers.take(size)
-            await stream.inbox.read_chunk(x.data)
+            with records.phase(RECEIVE):
+                await stream.inbox.read_chunk(x.data)
             self._normalize(template, session, x, y)
             head = pb.StreamResponse(chunk_id=call.id, attachment_size=size)
             stream.outbox.add(head.SerializeToString(), y.data)
@@ -186,11 +190,11 @@ class FastInference:
 
     def _infer(self, session: Record, x: Array, outer: int, out: Array | None) -> Array:
         """Normalize small batches, held as (batches·outer, channels, inner)."""
-        began, drift = perf_counter(), self._services.drift
+        phase, drift = records.phase(KERNEL), self._services.drift
         state, settings = session.state, session.settings
         if drift.is_due(session):
             batch = reshaped(kernels.moments(x[:outer]), settings.channels)
-            drift.record(session, batch, perf_counter() - began)
+            drift.record(session, batch, perf_counter() - phase.began)
         vectors = state.mean, state.variance, state.scale, state.bias
         mean, variance, scale, bias = vectors if state.mean.ndim == 1 else map(np.ravel, vectors)
         y = kernels.forward(
@@ -203,17 +207,12 @@ class FastInference:
             epsilon_outside=settings.epsilon_outside,
             out=out,
         ).y
-        self._services.metrics.phases.observe(KERNEL, perf_counter() - began)
+        phase.end()
         return y
 
-    def _finish(self, calls: int, reserved: int, began: float, ready: float, sent: bool) -> None:
-        metrics, now = self._services.metrics, perf_counter()
+    def _finish(self, record: CallRecord, count: int, reserved: int, sent: bool) -> None:
         self._services.budget.release(reserved)
-        code = grpc.StatusCode.OK if sent else grpc.StatusCode.CANCELLED
-        for _ in range(calls):
-            metrics.finish(_LABELS, code, now - began)
-        if sent:
-            metrics.phases.observe(SEND, now - ready)
+        self._services.calls.finish(record, sent, count)
 
 
 def _split(request: pb.ForwardRequest) -> tuple[bytes, bytes]:

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
-from bnserve_kernels.errors import Error, FailedPrecondition, Unauthenticated
+from bnserve_kernels.errors import FailedPrecondition, Unauthenticated
 from bnserve_protos.wire import channel
 from bnserve_server.budget import GRPC_WINDOW
 from bnserve_server.rpc import stream
@@ -19,7 +19,7 @@ from bnserve_server.rpc.auth import Certificates, TokenInterceptor, Tokens
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.health import Health, Reflection
-from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS, report_failure
+from bnserve_server.rpc.methods import BATCH_NORM, METHODS, OPEN_INFERENCE, SESSIONS
 from bnserve_server.rpc.unary import Unary
 from bnserve_server.services import Services
 
@@ -89,8 +89,8 @@ class Listener:
         described = Reflection(listed, self._health.closed)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(described, self._server)
 
-    async def _serve_stream(self, context: Context) -> Error | None:
-        return await stream.Stream(self._admission, self._direct, self._fast, context).serve()
+    async def _serve_stream(self, context: Context) -> None:
+        await stream.Stream(self._admission, self._direct, self._fast, context).serve()
 
     def _require_secure(self, address: str, certificates: Certificates | None) -> None:
         config = self._config
@@ -119,8 +119,8 @@ class Listener:
         """Return the handler for a caller with no valid token. Probes may still check health."""
         _, service, name = path.split("/")
 
-        async def refuse(context: Context) -> Error:
-            return report_failure(error, name)
+        async def refuse(context: Context) -> None:
+            raise error
 
         async def check_health(_: object, context: Context) -> bytes:
             return bytes(self._health.status().SerializeToString())

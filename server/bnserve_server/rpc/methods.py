@@ -1,21 +1,19 @@
 """The table of methods, which unary calls and streams share."""
 
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
 
-from bnserve_kernels.errors import Error, ResourceExhausted
 from bnserve_protos import v1 as pb
 from bnserve_protos.inference import open_inference_pb2 as oip
-from bnserve_protos.wire.errors import INPUT_GONE, code_of
 from bnserve_server.callers import EVERY_MODEL
 from bnserve_server.context import CallContext, Later
 from bnserve_server.handlers import (
     backward,
     diff_models,
+    drift,
     forward,
     history,
     listings,
@@ -26,7 +24,7 @@ from bnserve_server.handlers import (
     open_inference,
     sessions,
 )
-from bnserve_server.observability.logs import log
+from bnserve_server.observability import records
 from bnserve_server.services import Services
 
 BATCH_NORM, SESSIONS = "bnserve.v1.BatchNormService", "bnserve.v1.SessionService"
@@ -50,12 +48,14 @@ class Method:
     def start(
         self, services: Services, call: CallContext, request: Any, response: Any
     ) -> Awaitable[Later]:
-        """Check the caller's rights, and run the handler."""
-        caller = call.caller
+        """Note what the call is about, check the caller's rights, and run the handler."""
+        caller, models = call.caller, self.models(request)
+        id = getattr(request, "request_id", "") or getattr(request, "id", "")
+        records.current().set_request(models[0] if models else "", id)
         if not caller.writable and self.writes(request):
             caller.require_write()
         if caller.scope is not EVERY_MODEL:
-            for model in self.models(request):
+            for model in models:
                 caller.require_model(model)
         return self.handler(services, call, request, response)
 
@@ -147,6 +147,7 @@ METHODS = {
     "get_history": _method(SESSIONS, "GetHistory", history.get_history, _name),
     "undo": _method(SESSIONS, "Undo", history.undo, _name, _always),
     "diff_models": _method(SESSIONS, "DiffModels", diff_models.diff_models, _compared),
+    "get_drift": _method(SESSIONS, "GetDrift", drift.get_drift, _name),
 }
 """bnserve's own methods, by the name of their field in a stream's Call."""
 
@@ -159,24 +160,3 @@ OPEN_INFERENCE = [
     _method(_INFERENCE, "ModelInfer", open_inference.model_infer, _by_handler),
 ]
 """The methods of the Open Inference Protocol, which are unary only."""
-
-
-def report_failure(cause: Exception, method: str, request: Message | None = None) -> Error:
-    """Log why a call failed, and return the error that its caller gets."""
-    if isinstance(cause, Error):
-        error, fault = cause, None
-    elif isinstance(cause, MemoryError):
-        error, fault = ResourceExhausted("the server is out of memory", "OUT_OF_MEMORY"), None
-    else:
-        error, fault = Error("the server met an internal error, and has logged it"), cause
-    log(
-        logging.ERROR if fault else logging.DEBUG if error.reason == INPUT_GONE else logging.INFO,
-        "call failed",
-        fault,
-        method=method,
-        request_id=getattr(request, "request_id", "")[:256],
-        code=code_of(error).name,
-        reason=error.reason,
-        message=str(error),
-    )
-    return error

@@ -13,18 +13,24 @@ from bnserve_protos.wire import errors
 from bnserve_protos.wire.sockets import FrameSocket
 from bnserve_server.callers import Caller
 from bnserve_server.handlers.writing import BYTES_A_CHANNEL
+from bnserve_server.observability import records
+from bnserve_server.observability.calls import as_error
+from bnserve_server.observability.records import CallRecord
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
 from bnserve_server.rpc.channels import DISCONNECTED, DirectChannel, GrpcChannel, Watchdog
 from bnserve_server.rpc.direct import DirectListener
 from bnserve_server.rpc.fast_inference import FastInference
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.methods import BATCH_NORM, report_failure
+from bnserve_server.rpc.methods import BATCH_NORM
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.row_inference import STREAM_METHODS
 from bnserve_server.rpc.shared_memory import SharedMemory
 from bnserve_server.rpc.stream_call import Reply, StreamCall, StreamState
 
 LABELS = "bidi_stream", BATCH_NORM, "Stream"
+_CALL_LABELS = {
+    field: ("bidi_stream", method.service, method.name) for field, method in STREAM_METHODS.items()
+}
 
 # A client that does not read gets no further than these, and so holds little of the budget.
 _MOST_UNSENT_BYTES = 8 << 20
@@ -59,6 +65,7 @@ class Stream:
             SharedMemory(services, self._end),
             kept=set(),
             unanswered=set(),
+            record=records.current(),
         )
         self._credentials = admission.tokens.presented(context)
         self._caller: Caller
@@ -73,8 +80,8 @@ class Stream:
         self._turn_ends = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def serve(self) -> Error | None:
-        """Serve calls until the stream ends, and return the error that it ends with, if any."""
+    async def serve(self) -> None:
+        """Serve calls until the stream ends, and raise the error that it ends with, if any."""
         self._admission.closing.add(self._drain)
         self._spawn(self._read())
         self._spawn(self._state.outbox.write())
@@ -88,7 +95,8 @@ class Stream:
         finally:
             if self._direct:
                 self._direct.close()
-        return report_failure(error, "Stream") if error and not self._draining else error
+        if error:
+            raise error
 
     async def _read(self) -> None:
         state = self._state
@@ -104,6 +112,7 @@ class Stream:
                 self._is_starting = True
                 if self._wants_heartbeat and self._heartbeat is None:
                     self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_beat)
+                record = self._new_record(call, field)
                 is_repeat = field == "forward" and call.forward.HasField("known_version")
                 if is_repeat and (
                     count := await self._fast.answer(state, self._caller, calls, started)
@@ -111,7 +120,7 @@ class Stream:
                     started += count
                 else:
                     started += 1
-                    reply = await self._start(call, field, is_last=started == len(calls))
+                    reply = await self._start(record, call, field, is_last=started == len(calls))
                     if is_repeat and reply.message.HasField("forward"):
                         await self._fast.learn(reply.call, call.forward, reply.message.forward)
                 self._is_starting = False
@@ -124,6 +133,15 @@ class Stream:
             await outbox.next_frame_sent()
         self._end(None)
 
+    def _new_record(self, call: pb.Call, field: str) -> CallRecord:
+        state, labels = self._state, _CALL_LABELS.get(field, LABELS)
+        record = CallRecord(
+            self._services.metrics.phases, labels, state.record.peer, self._caller.name
+        )
+        if state.record.traces:
+            record.set_traces([state.trace_of(call)])
+        return record
+
     async def _yield_to_others(self, is_due: bool = False) -> None:
         """Let other tasks run now and then, since buffered frames never make the reader wait."""
         if is_due or perf_counter() > self._turn_ends:
@@ -134,6 +152,7 @@ class Stream:
         """Check the token again, and act on all of a frame but its calls and its chunk."""
         self._services.metrics.received[LABELS] += 1
         self._caller = self._admission.tokens.check(self._credentials)
+        self._state.record.set_caller(self._caller.name)
         for handle in frame.release[:]:
             self._services.kept.release(handle, self._caller.scope)
         if frame.HasField("shared_bytes"):
@@ -148,40 +167,40 @@ class Stream:
     def _count_sent(self) -> None:
         self._services.metrics.sent[LABELS] += 1
 
-    async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
+    async def _start(
+        self, record: CallRecord, message: pb.Call, field: str, is_last: bool
+    ) -> Reply:
         """Run a call's handler, and send its reply now or from a task that awaits the commit."""
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
         call = StreamCall(self._state, message, is_last, self._caller)
-        reply = Reply(self._state, call, method, message.id)
+        reply = Reply(self._state, call, record, message.id, is_counted=bool(method))
         try:
             if method:
                 response = getattr(reply.message, field)
                 response.SetInParent()
                 if later := await method.start(self._services, call, request, response):
-                    self._spawn(self._finish(reply, request, later))
+                    self._spawn(self._finish(reply, later))
                     return reply
             else:
                 self._open(message, reply.message.open)
         except Exception as cause:
-            self._fail(reply, request, cause)
+            self._fail(reply, cause)
         else:
             reply.send(flush=is_last)
         return reply
 
-    async def _finish(
-        self, reply: Reply, request: Any, later: Callable[[], Awaitable[None]]
-    ) -> None:
+    async def _finish(self, reply: Reply, later: Callable[[], Awaitable[None]]) -> None:
         try:
             await later()
         except Exception as cause:
-            self._fail(reply, request, cause)
+            self._fail(reply, cause)
         else:
             reply.send(flush=len(self._state.unanswered) == 1)
 
-    def _fail(self, reply: Reply, request: Any, cause: Exception) -> None:
+    def _fail(self, reply: Reply, cause: Exception) -> None:
         # What has ended the stream is not this call's failure: the client will send it again.
         if not self._ended.done():
-            reply.fail(cause, request)
+            reply.fail(cause)
 
     def _open(self, request: pb.Call, response: pb.OpenResponse) -> None:
         if not request.HasField("open"):
@@ -255,7 +274,7 @@ class Stream:
         if isinstance(cause, DISCONNECTED):
             self._end(None)
         else:
-            self._end(cause if isinstance(cause, Error) else report_failure(cause, "Stream"))
+            self._end(as_error(cause))
 
     def _end(self, error: Error | None) -> None:
         if not self._ended.done():

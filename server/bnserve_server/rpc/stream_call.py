@@ -2,12 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 from typing import NamedTuple
 
-import grpc
 import numpy as np
-from google.protobuf.message import Message
 
 from bnserve_kernels.arrays import Array, Shape, Vector
 from bnserve_kernels.errors import InvalidArgument, invalid
@@ -17,15 +14,14 @@ from bnserve_protos.wire.tensors import INLINE_BYTES, Spec, StreamWriter, spec_o
 from bnserve_server import limits
 from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
-from bnserve_server.observability.metrics import RECEIVE, SEND
+from bnserve_server.observability import records
+from bnserve_server.observability.records import RECEIVE, SEND, CallRecord, Headers
 from bnserve_server.rpc.inbox import Inbox
-from bnserve_server.rpc.methods import Method, report_failure
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.shared_memory import SharedMemory
 from bnserve_server.services import Services
 
 _BYTES_PER_ATTACHMENT = 512
-_OK, _CANCELLED = grpc.StatusCode.OK, grpc.StatusCode.CANCELLED
 
 
 class StreamState(NamedTuple):
@@ -37,6 +33,12 @@ class StreamState(NamedTuple):
     shared: SharedMemory
     kept: set[bytes]
     unanswered: set["Reply"]
+    record: CallRecord
+    """That of the stream itself."""
+
+    def trace_of(self, call: pb.Call) -> Headers:
+        """Return what carries a call's trace, with tracing on: its own field, or the stream's."""
+        return dict(call.trace_context) or self.record.traces[0]
 
 
 class StreamCall(CallContext):
@@ -113,7 +115,7 @@ class StreamCall(CallContext):
     def vector(self, name: str, message: pb.Tensor, channels: Shape) -> Vector:
         # What has not arrived yet holds whatever an earlier call left in the buffer.
         if self._missing and message.HasField("attachment") and message.attachment in self._missing:
-            raise InvalidArgument(f"{name}: it names the attachment of x, but needs its own")
+            raise invalid(name, "an attachment of its own", "the attachment of x")
         return CallContext.vector(self, name, message, channels)
 
     async def receive(self) -> None:
@@ -126,21 +128,18 @@ class StreamCall(CallContext):
             return False
         last = missing[-1]
         is_streamed = streamed is not None and self._overwritable == streamed.attachment == last
-        began = perf_counter()
-        while len(missing) > is_streamed:
-            await self._take_chunk(missing)
-        if not is_streamed:
-            self._metrics.phases.observe(RECEIVE, perf_counter() - began)
+        if len(missing) > is_streamed:
+            with records.phase(RECEIVE):
+                while len(missing) > is_streamed:
+                    await self._take_chunk(missing)
         return is_streamed
 
     async def receive_more(self) -> int:
         """Wait for more of the last input, and return how many of its bytes are here."""
         assert self._missing
         self._stream.outbox.flush()  # The rows that were just normalized are still in the cache.
-        began = perf_counter()
-        filled = await self._take_chunk(self._missing)
-        self._metrics.phases.observe(RECEIVE, perf_counter() - began)
-        return filled
+        with records.phase(RECEIVE):
+            return await self._take_chunk(self._missing)
 
     def is_shared(self, message: pb.Tensor) -> bool:
         places = self._message.attachments
@@ -242,39 +241,32 @@ class _Sender(StreamWriter):
 
 
 class Reply:
-    """Tracks a call from its start until its reply has left, and records its metrics."""
+    """Tracks a call from its start until its reply has left, and then reports it."""
 
-    __slots__ = ("_began", "_code", "_method", "_ready", "_stream", "call", "message")
+    __slots__ = ("_is_counted", "_record", "_stream", "call", "message")
 
     def __init__(
-        self, stream: StreamState, call: StreamCall, method: Method | None, id: int
+        self, stream: StreamState, call: StreamCall, record: CallRecord, id: int, is_counted: bool
     ) -> None:
         self.call, self.message = call, pb.Reply(id=id)
-        self._stream, self._method = stream, method
-        self._code = _OK
-        self._began = self._ready = perf_counter()
+        self._stream, self._record, self._is_counted = stream, record, is_counted
         stream.unanswered.add(self)
-        if method:
-            stream.services.metrics.started["bidi_stream", method.service, method.name] += 1
+        if is_counted:
+            stream.services.metrics.started[record.labels] += 1
 
     def send(self, flush: bool = False) -> None:
-        self._ready = perf_counter()
+        self._record.begin(SEND)
         part = frames.item(self.message.SerializeToString())
         self._stream.outbox.add(part, None, self.finish, flush)
 
-    def fail(self, cause: Exception, request: Message | None) -> None:
-        error = report_failure(cause, self._method.name if self._method else "Stream", request)
-        self._code = errors.code_of(error)
+    def fail(self, cause: Exception) -> None:
+        error = self._stream.services.calls.fail(self._record, cause)
         self.message.failure.CopyFrom(errors.to_failure(error))
         self.send()
 
     def finish(self, sent: bool) -> None:
-        """Free the call's memory and count it, as its reply has been sent or dropped."""
+        """Free the call's memory and report it, as its reply has been sent or dropped."""
         self._stream.unanswered.discard(self)
         self.call.release()
-        metrics, now = self._stream.services.metrics, perf_counter()
-        if method := self._method:
-            labels = "bidi_stream", method.service, method.name
-            metrics.finish(labels, self._code if sent else _CANCELLED, now - self._began)
-        if sent:
-            metrics.phases.observe(SEND, now - self._ready)
+        if self._is_counted:
+            self._stream.services.calls.finish(self._record, sent)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from bnserve_kernels.errors import Error, Unavailable
 from bnserve_server.config import Config
+from bnserve_server.observability import records
 from bnserve_server.observability.logs import log
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.store.cache import Cache
@@ -87,7 +88,10 @@ class Committer:
         return time.monotonic() - oldest.queued_at if oldest else 0.0
 
     def read(self, run: Callable[[Transaction], T]) -> asyncio.Future[T]:
-        return self._submit(self._reads, run, (), None)
+        """Queue a read, and time it as a phase of the current call."""
+        phase, future = records.phase(records.READ), self._submit(self._reads, run, (), None)
+        future.add_done_callback(lambda _: phase.end())
+        return future
 
     def write(
         self,
