@@ -67,7 +67,7 @@ def binds(monkeypatch):
         places.append(place)
         raise OSError
 
-    monkeypatch.setattr("bnserve_server.rpc.direct._listen", refuse)
+    monkeypatch.setattr("bnserve_server.ports.listen", refuse)
     return places
 
 
