@@ -32,6 +32,7 @@ bench: $(VENV)/.dev $(VENV)-triton/.ready
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.service --triton $(VENV)-triton/bin/python --chart build/service.png
+	$(BIN)/python -m benchmarks.rest --triton $(VENV)-triton/bin/python
 	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.network
 	$(BIN)/python -m benchmarks.interfaces

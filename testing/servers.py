@@ -109,6 +109,7 @@ class ServerProcess:
         assert self.process.poll() is None, self.log.read_text()
         serving = self.events("serving")[-1]
         self.address = self.options["listen"] = serving["address"]
+        self.http_address = serving.get("http")
         self.metrics_address = self.options["metrics"] = serving["metrics"]
         return self
 

@@ -30,7 +30,7 @@ instance_group { kind: KIND_CPU count: %d }
 REGION_BYTES = 128 << 20
 
 
-def start(folder: Path, port: int) -> subprocess.Popen[bytes]:
+def start(folder: Path, port: int, protocol: str = "grpc") -> subprocess.Popen[bytes]:
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
     stub = home / f"python_backend_stubs/3.{sys.version_info.minor}/triton_python_backend_stub"
     if not (home / "backends/python" / stub.name).exists():  # Another server may be running it.
@@ -49,9 +49,9 @@ def start(folder: Path, port: int) -> subprocess.Popen[bytes]:
         home / "bin/tritonserver",
         f"--model-repository={folder}",
         f"--backend-directory={home / 'backends'}",
-        "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        "--allow-http=false",
+        f"--{protocol}-address=127.0.0.1",
+        f"--{protocol}-port={port}",
+        f"--allow-{'http' if protocol == 'grpc' else 'grpc'}=false",
         "--allow-metrics=false",
     ]
     quiet = subprocess.DEVNULL

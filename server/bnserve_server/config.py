@@ -28,6 +28,7 @@ class Config:
         "HOST:PORT for the direct channel, which is faster than gRPC, or 'off'. By default a "
         "server on loopback picks a loopback port, and any other opens none.",
     )
+    http: str = _option("off", "HOST:PORT for inference over HTTP, or 'off'.")
     metrics: str = _option(
         "127.0.0.1:9464", "HOST:PORT for /metrics, /healthz and /readyz, or 'off'."
     )

@@ -24,6 +24,7 @@ class Server:
     """Where gRPC is served, with the port that was bound."""
     metrics_address: str | None
     store: str
+    http_address: str | None
     reload: Callable[[], None]
     """Reads the token and TLS files now. Call it on the server's event loop."""
 
@@ -72,6 +73,7 @@ async def running(config: Config) -> AsyncIterator[Server]:
             "serving",
             address=listener.address,
             direct=listener.direct_address or "off",
+            http=listener.http_address or "off",
             metrics=metrics_address or "off",
             **security,
             store=database.location,
@@ -79,6 +81,12 @@ async def running(config: Config) -> AsyncIterator[Server]:
             memory_budget=services.budget.total,
             version=version,
         )
-        yield Server(listener.address, metrics_address, database.location, listener.reload)
+        yield Server(
+            listener.address,
+            metrics_address,
+            database.location,
+            listener.http_address,
+            listener.reload,
+        )
         log(logging.INFO, "draining")
     log(logging.INFO, "stopped")

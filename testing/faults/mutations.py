@@ -75,6 +75,7 @@ def inference_examples():
     return [
         oip.ModelReadyRequest(name=TARGET),
         oip.ModelMetadataRequest(name=TARGET),
+        oip.ModelConfigRequest(name=TARGET),
         oip.ModelInferRequest(model_name=TARGET, inputs=[x], raw_input_contents=[bytes(24)]),
         oip.ModelInferRequest(model_name=TARGET, inputs=[typed]),
     ]

@@ -10,7 +10,7 @@ import pytest
 from testing import reference
 
 triton = pytest.importorskip("tritonclient.grpc")
-from tritonclient.grpc import service_pb2, service_pb2_grpc  # noqa: E402
+from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc  # noqa: E402
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype  # noqa: E402
 
 STATE = {"mean": [1, 2, 3], "variance": [4, 5, 6], "scale": [2, -1, 0.5], "bias": [0, 1, -1]}
@@ -133,6 +133,10 @@ def test_metadata_gives_a_shape_that_works(stock, client, model, settings, shape
     metadata = stock.get_model_metadata(model)
     tensors = [(t.name, t.datatype, t.shape) for t in (*metadata.inputs, *metadata.outputs)]
     assert tensors == [("x", "FP32", shape), ("y", "FP32", shape)]
+    config = stock.get_model_config(model).config
+    described = [(t.name, t.data_type, t.dims) for t in (*config.input, *config.output)]
+    assert described == [(name, model_config_pb2.TYPE_FP32, shape) for name in "xy"]
+    assert (config.name, config.max_batch_size) == (model, 0)
     x = np.zeros(np.abs(shape), np.float32)
     np.testing.assert_array_equal(infer(stock, model, x).as_numpy("y"), x)
 

@@ -24,19 +24,22 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-bnserve_protos/inference/open_inference.proto\x12\x14\x62nserve.inference.v2\"\x13\n\x11ServerLiveRequest\"\"\n\x12ServerLiveResponse\x12\x0c\n\x04live\x18\x01 \x01(\x08\"\x14\n\x12ServerReadyRequest\"$\n\x13ServerReadyResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\"\x17\n\x15ServerMetadataRequest\"7\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"2\n\x11ModelReadyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"#\n\x12ModelReadyResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\"5\n\x14ModelMetadataRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa6\x01\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12,\n\x06inputs\x18\x04 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12-\n\x07outputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\"\xc9\x01\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12,\n\x06inputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12\x33\n\x07outputs\x18\x06 \x03(\x0b\x32\".bnserve.inference.v2.WantedOutput\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\"\xb9\x02\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12L\n\nparameters\x18\x04 \x03(\x0b\x32\x38.bnserve.inference.v2.ModelInferResponse.ParametersEntry\x12-\n\x07outputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"\xff\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12@\n\nparameters\x18\x04 \x03(\x0b\x32,.bnserve.inference.v2.Tensor.ParametersEntry\x12\x30\n\x08\x63ontents\x18\x05 \x01(\x0b\x32\x1e.bnserve.inference.v2.Contents\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"\xb8\x01\n\x0cWantedOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x46\n\nparameters\x18\x02 \x03(\x0b\x32\x32.bnserve.inference.v2.WantedOutput.ParametersEntry\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"6\n\tParameter\x12\x15\n\x0bint64_param\x18\x02 \x01(\x03H\x00\x42\x12\n\x10parameter_choice\"\xad\x01\n\x08\x43ontents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x14\n\x0cint_contents\x18\x02 \x03(\x05\x12\x16\n\x0eint64_contents\x18\x03 \x03(\x03\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x17\n\x0fuint64_contents\x18\x05 \x03(\x04\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x15\n\rfp64_contents\x18\x07 \x03(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-bnserve_protos/inference/open_inference.proto\x12\x14\x62nserve.inference.v2\"\x13\n\x11ServerLiveRequest\"\"\n\x12ServerLiveResponse\x12\x0c\n\x04live\x18\x01 \x01(\x08\"\x14\n\x12ServerReadyRequest\"$\n\x13ServerReadyResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\"\x17\n\x15ServerMetadataRequest\"K\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nextensions\x18\x03 \x03(\t\"2\n\x11ModelReadyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"#\n\x12ModelReadyResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\"5\n\x14ModelMetadataRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa6\x01\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12,\n\x06inputs\x18\x04 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12-\n\x07outputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\"3\n\x12ModelConfigRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"H\n\x13ModelConfigResponse\x12\x31\n\x06\x63onfig\x18\x01 \x01(\x0b\x32!.bnserve.inference.v2.ModelConfig\"\xd4\x01\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x1b\n\x0emax_batch_size\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x30\n\x05input\x18\x05 \x03(\x0b\x32!.bnserve.inference.v2.InputConfig\x12\x32\n\x06output\x18\x06 \x03(\x0b\x32\".bnserve.inference.v2.OutputConfig\x12\x0f\n\x07\x62\x61\x63kend\x18\x11 \x01(\tB\x11\n\x0f_max_batch_size\"X\n\x0bInputConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tdata_type\x18\x02 \x01(\x0e\x32\x1a.bnserve.inference.v2.Type\x12\x0c\n\x04\x64ims\x18\x04 \x03(\x03\"Y\n\x0cOutputConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tdata_type\x18\x02 \x01(\x0e\x32\x1a.bnserve.inference.v2.Type\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\"\xc9\x01\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12,\n\x06inputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12\x33\n\x07outputs\x18\x06 \x03(\x0b\x32\".bnserve.inference.v2.WantedOutput\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\"\xb9\x02\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12L\n\nparameters\x18\x04 \x03(\x0b\x32\x38.bnserve.inference.v2.ModelInferResponse.ParametersEntry\x12-\n\x07outputs\x18\x05 \x03(\x0b\x32\x1c.bnserve.inference.v2.Tensor\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"\xff\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12@\n\nparameters\x18\x04 \x03(\x0b\x32,.bnserve.inference.v2.Tensor.ParametersEntry\x12\x30\n\x08\x63ontents\x18\x05 \x01(\x0b\x32\x1e.bnserve.inference.v2.Contents\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"\xb8\x01\n\x0cWantedOutput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x46\n\nparameters\x18\x02 \x03(\x0b\x32\x32.bnserve.inference.v2.WantedOutput.ParametersEntry\x1aR\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.bnserve.inference.v2.Parameter:\x02\x38\x01\"6\n\tParameter\x12\x15\n\x0bint64_param\x18\x02 \x01(\x03H\x00\x42\x12\n\x10parameter_choice\"\xad\x01\n\x08\x43ontents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x14\n\x0cint_contents\x18\x02 \x03(\x05\x12\x16\n\x0eint64_contents\x18\x03 \x03(\x03\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x17\n\x0fuint64_contents\x18\x05 \x03(\x04\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x15\n\rfp64_contents\x18\x07 \x03(\x01*+\n\x04Type\x12\x14\n\x10TYPE_UNSPECIFIED\x10\x00\x12\r\n\tTYPE_FP32\x10\x0b\x42\x13Z\x11\x62nserve/inferenceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bnserve_protos.inference.open_inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\021bnserve/inference'
   _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._loaded_options = None
   _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_options = b'8\001'
   _globals['_TENSOR_PARAMETERSENTRY']._loaded_options = None
   _globals['_TENSOR_PARAMETERSENTRY']._serialized_options = b'8\001'
   _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._loaded_options = None
   _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._serialized_options = b'8\001'
+  _globals['_TYPE']._serialized_start=2323
+  _globals['_TYPE']._serialized_end=2366
   _globals['_SERVERLIVEREQUEST']._serialized_start=71
   _globals['_SERVERLIVEREQUEST']._serialized_end=90
   _globals['_SERVERLIVERESPONSE']._serialized_start=92
@@ -48,31 +51,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SERVERMETADATAREQUEST']._serialized_start=188
   _globals['_SERVERMETADATAREQUEST']._serialized_end=211
   _globals['_SERVERMETADATARESPONSE']._serialized_start=213
-  _globals['_SERVERMETADATARESPONSE']._serialized_end=268
-  _globals['_MODELREADYREQUEST']._serialized_start=270
-  _globals['_MODELREADYREQUEST']._serialized_end=320
-  _globals['_MODELREADYRESPONSE']._serialized_start=322
-  _globals['_MODELREADYRESPONSE']._serialized_end=357
-  _globals['_MODELMETADATAREQUEST']._serialized_start=359
-  _globals['_MODELMETADATAREQUEST']._serialized_end=412
-  _globals['_MODELMETADATARESPONSE']._serialized_start=415
-  _globals['_MODELMETADATARESPONSE']._serialized_end=581
-  _globals['_MODELINFERREQUEST']._serialized_start=584
-  _globals['_MODELINFERREQUEST']._serialized_end=785
-  _globals['_MODELINFERRESPONSE']._serialized_start=788
-  _globals['_MODELINFERRESPONSE']._serialized_end=1101
-  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_start=1019
-  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_end=1101
-  _globals['_TENSOR']._serialized_start=1104
-  _globals['_TENSOR']._serialized_end=1359
-  _globals['_TENSOR_PARAMETERSENTRY']._serialized_start=1019
-  _globals['_TENSOR_PARAMETERSENTRY']._serialized_end=1101
-  _globals['_WANTEDOUTPUT']._serialized_start=1362
-  _globals['_WANTEDOUTPUT']._serialized_end=1546
-  _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._serialized_start=1019
-  _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._serialized_end=1101
-  _globals['_PARAMETER']._serialized_start=1548
-  _globals['_PARAMETER']._serialized_end=1602
-  _globals['_CONTENTS']._serialized_start=1605
-  _globals['_CONTENTS']._serialized_end=1778
+  _globals['_SERVERMETADATARESPONSE']._serialized_end=288
+  _globals['_MODELREADYREQUEST']._serialized_start=290
+  _globals['_MODELREADYREQUEST']._serialized_end=340
+  _globals['_MODELREADYRESPONSE']._serialized_start=342
+  _globals['_MODELREADYRESPONSE']._serialized_end=377
+  _globals['_MODELMETADATAREQUEST']._serialized_start=379
+  _globals['_MODELMETADATAREQUEST']._serialized_end=432
+  _globals['_MODELMETADATARESPONSE']._serialized_start=435
+  _globals['_MODELMETADATARESPONSE']._serialized_end=601
+  _globals['_MODELCONFIGREQUEST']._serialized_start=603
+  _globals['_MODELCONFIGREQUEST']._serialized_end=654
+  _globals['_MODELCONFIGRESPONSE']._serialized_start=656
+  _globals['_MODELCONFIGRESPONSE']._serialized_end=728
+  _globals['_MODELCONFIG']._serialized_start=731
+  _globals['_MODELCONFIG']._serialized_end=943
+  _globals['_INPUTCONFIG']._serialized_start=945
+  _globals['_INPUTCONFIG']._serialized_end=1033
+  _globals['_OUTPUTCONFIG']._serialized_start=1035
+  _globals['_OUTPUTCONFIG']._serialized_end=1124
+  _globals['_MODELINFERREQUEST']._serialized_start=1127
+  _globals['_MODELINFERREQUEST']._serialized_end=1328
+  _globals['_MODELINFERRESPONSE']._serialized_start=1331
+  _globals['_MODELINFERRESPONSE']._serialized_end=1644
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_start=1562
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_end=1644
+  _globals['_TENSOR']._serialized_start=1647
+  _globals['_TENSOR']._serialized_end=1902
+  _globals['_TENSOR_PARAMETERSENTRY']._serialized_start=1562
+  _globals['_TENSOR_PARAMETERSENTRY']._serialized_end=1644
+  _globals['_WANTEDOUTPUT']._serialized_start=1905
+  _globals['_WANTEDOUTPUT']._serialized_end=2089
+  _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._serialized_start=1562
+  _globals['_WANTEDOUTPUT_PARAMETERSENTRY']._serialized_end=1644
+  _globals['_PARAMETER']._serialized_start=2091
+  _globals['_PARAMETER']._serialized_end=2145
+  _globals['_CONTENTS']._serialized_start=2148
+  _globals['_CONTENTS']._serialized_end=2321
 # @@protoc_insertion_point(module_scope)

@@ -19,7 +19,7 @@ from bnserve_server.services import Services
 
 _VERSION = "1"
 """The protocol's versions are fixed editions of a model, and a session has only its present one."""
-_DATATYPES = {
+DATATYPES = {
     "FP16": (pb.D_TYPE_FLOAT16, None),
     "BF16": (pb.D_TYPE_BFLOAT16, None),
     "FP32": (pb.D_TYPE_FLOAT32, "fp32_contents"),
@@ -35,7 +35,7 @@ _DATATYPES = {
     "UINT64": (pb.D_TYPE_UINT64, "uint64_contents"),
 }
 """For each of the protocol's datatypes, our dtype, and the field of its typed contents."""
-_NAMES = {code: name for name, (code, _) in _DATATYPES.items()}
+_NAMES = {code: name for name, (code, _) in DATATYPES.items()}
 _EXTENSIONS = ("shared_memory_region", "classification")
 """Triton's parameters that change where an answer goes or what it means."""
 
@@ -56,6 +56,7 @@ async def server_metadata(
     services: Services, call: CallContext, request: object, response: oip.ServerMetadataResponse
 ) -> None:
     response.name, response.version = "bnserve", importlib.metadata.version("bnserve")
+    response.extensions.extend(("binary_tensor_data", "model_configuration"))
 
 
 async def model_ready(
@@ -85,6 +86,20 @@ async def model_metadata(
     response.outputs.add(name="y", datatype="FP32", shape=shape)
 
 
+async def model_config(
+    services: Services,
+    call: CallContext,
+    request: oip.ModelConfigRequest,
+    response: oip.ModelConfigResponse,
+) -> None:
+    session = await _session(services, call, request.name, request.version)
+    config, shape = response.config, _shortest_shape(session.settings)
+    config.name, config.max_batch_size = request.name, 0
+    config.platform = config.backend = "bnserve"
+    config.input.add(name="x", data_type=oip.TYPE_FP32, dims=shape)
+    config.output.add(name="y", data_type=oip.TYPE_FP32, dims=shape)
+
+
 async def model_infer(
     services: Services,
     call: CallContext,
@@ -95,7 +110,7 @@ async def model_infer(
     session = await _session(services, call, request.model_name, request.model_version)
     [x] = request.inputs
     asked = pb.ForwardRequest(
-        x=pb.Tensor(dtype=_DATATYPES[x.datatype][0], shape=x.shape, attachment=0),
+        x=pb.Tensor(dtype=DATATYPES[x.datatype][0], shape=x.shape, attachment=0),
         session=pb.SessionRef(model=session.model, layer=session.layer),
         known_version=session.state.version,
     )
@@ -107,7 +122,8 @@ async def model_infer(
     response.id = request.id
     response.parameters["session_version"].int64_param = answer.update.version
     response.outputs.add(name="y", datatype=_NAMES[answer.y.dtype], shape=answer.y.shape)
-    response.raw_output_contents.append(answer.y.data)
+    if not answer.y.HasField("attachment"):
+        response.raw_output_contents.append(answer.y.data)
 
 
 async def _session(services: Services, call: CallContext, name: str, version: str) -> Record:
@@ -145,23 +161,28 @@ def _check(request: oip.ModelInferRequest) -> None:
     if (names := [tensor.name for tensor in request.outputs[:8]]) not in ([], ["y"]):
         raise invalid("outputs", "none, or one named 'y'", names)
     [x] = request.inputs
-    if x.datatype not in _DATATYPES:
-        raise invalid("x.datatype", f"one of {', '.join(_DATATYPES)}", repr(x.datatype))
+    if x.datatype not in DATATYPES:
+        raise invalid("x.datatype", f"one of {', '.join(DATATYPES)}", repr(x.datatype))
     for parameters in (x.parameters, *(y.parameters for y in request.outputs)):
         if used := [name for name in _EXTENSIONS if name in parameters]:
             raise invalid("parameters", "none of Triton's extensions", used[0])
 
 
 async def _elements(call: CallContext, request: oip.ModelInferRequest, spec: Spec) -> Array:
-    """Return the bytes of x, from its raw or its typed contents."""
-    [x], raw = request.inputs, request.raw_input_contents
+    """Return the bytes of x, from the call's attachment or its raw or typed contents."""
+    [x], raw = request.inputs, request.raw_input_contents or call.attachments
     typed = {field.name: values for field, values in x.contents.ListFields()}
     if len(raw) + len(typed) > 1:
         got = f"{len(raw)} raw and {len(typed)} typed"
         raise invalid("x", "its elements once, in raw_input_contents or in contents", got)
     if not typed:
-        return np.frombuffer(bytearray(raw[0] if raw else b""), np.uint8)
-    [(field, values)], expected = typed.items(), _DATATYPES[x.datatype][1]
+        elements = raw[0] if raw else b""
+        return (
+            np.frombuffer(bytearray(elements), np.uint8)
+            if isinstance(elements, bytes)
+            else elements
+        )
+    [(field, values)], expected = typed.items(), DATATYPES[x.datatype][1]
     if field != expected:
         raise invalid("x", f"{x.datatype} in {expected or 'raw_input_contents'}", field)
     if len(values) != spec.size:

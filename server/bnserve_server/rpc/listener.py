@@ -1,5 +1,6 @@
-"""The gRPC server itself: its address, its services, its health and its drain."""
+"""The gRPC server and the ports beside it: their addresses, services, health and drain."""
 
+import asyncio
 import contextlib
 import functools
 import socket
@@ -40,11 +41,18 @@ class Listener:
         self._add_services()
         self._certificates = certificates = Certificates.of(config)
         self._require_secure(config.listen, certificates)
-        if config.direct and config.direct.lower() != "off":
-            self._require_secure(config.direct, certificates)
+        for address in (config.direct, config.http):
+            if address and address.lower() != "off":
+                self._require_secure(address, certificates)
         self.address = self._bind(certificates)
         self._direct = DirectListener(config, self.address, certificates)
         self.direct_address = self._direct.address
+        self._http = None
+        if config.http and config.http.lower() != "off":
+            from bnserve_server.rpc.http import HttpListener  # aiohttp is slow to import.
+
+            self._http = HttpListener(config.http, self._admission, certificates)
+        self.http_address = self._http.address if self._http else None
 
     @property
     def is_serving(self) -> bool:
@@ -53,6 +61,8 @@ class Listener:
     async def start(self) -> None:
         await self._server.start()
         self._direct.start()
+        if self._http:
+            self._http.start()
 
     def open(self) -> None:
         self._admission.warm.set()
@@ -68,7 +78,10 @@ class Listener:
         self._health.closed.set_result(None)
         grace = self._config.drain_seconds if self._admission.warm.is_set() else 0
         self._admission.close()
-        await self._server.stop(grace)
+        async with asyncio.TaskGroup() as ports:
+            ports.create_task(self._server.stop(grace))
+            if self._http:
+                ports.create_task(self._http.drain(grace))
         await self._direct.close()
 
     def _add_services(self) -> None:

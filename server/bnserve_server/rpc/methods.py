@@ -157,6 +157,7 @@ OPEN_INFERENCE = [
     _method(_INFERENCE, "ServerMetadata", open_inference.server_metadata, _no_model),
     _method(_INFERENCE, "ModelReady", open_inference.model_ready, _by_handler),
     _method(_INFERENCE, "ModelMetadata", open_inference.model_metadata, _by_handler),
+    _method(_INFERENCE, "ModelConfig", open_inference.model_config, _by_handler),
     _method(_INFERENCE, "ModelInfer", open_inference.model_infer, _by_handler),
 ]
 """The methods of the Open Inference Protocol, which are unary only."""
