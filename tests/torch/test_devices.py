@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from bnserve.torch import buffers, kernels, push, synced
+from bnserve.torch import buffers, internals, kernels, push, synced
 from bnserve_kernels.results import Moments
 from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train
 
@@ -23,15 +23,9 @@ needs_gpu = pytest.mark.skipif(
 @pytest.fixture
 def waits(monkeypatch):
     """Makes every layer act as on a device without our kernels, and lists the waits for it."""
-    seen, point_at = [], buffers.Buffers._point_at
-
-    def hide(self, mean, variance, tally):
-        is_copy = mean is not self.mean
-        point_at(self, mean if is_copy else None, variance, tally)
-
-    monkeypatch.setattr(buffers.Buffers, "_point_at", hide)
+    seen = []
+    monkeypatch.setattr(internals, "EXPORTER", 0)
     monkeypatch.setattr(buffers, "_wait_for", seen.append)
-    monkeypatch.setattr(kernels, "kernel_for", lambda *_: None)
     return seen
 
 

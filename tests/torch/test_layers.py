@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import importlib
+import types
 import weakref
 
 import pytest
@@ -12,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnserve
-from bnserve.torch import internals
+from bnserve.torch import function, internals
+from bnserve_kernels.cpu.jit import dlpack
 
 NINE_ELEVEN = torch.tensor([[9.0], [11.0]])
 
@@ -252,6 +254,7 @@ def test_a_checkpoint_that_tracks_only_while_recomputing_counts_once(twins, stor
     ("owner", "name"),
     [
         (ctypes, "CDLL"),
+        (torch.Tensor, "__dlpack_c_exchange_api__"),
         (torch._C, "_current_graph_task_id"),
         (torch._C, "_are_functorch_transforms_active"),
         (torch._C, "_len_torch_dispatch_stack"),
@@ -271,3 +274,12 @@ def test_layers_work_without_each_of_torchs_private_parts(local, stored, request
     for training in (True, False):
         assert_close(step(served.train(training), x), step(plain.train(training), x))
     assert stored()["default"].batches == 1
+
+
+def test_a_dlpack_exchange_api_of_another_form_is_not_called():
+    assert dlpack.exporter_of(types.SimpleNamespace(__dlpack_c_exchange_api__=1234)) == 0
+
+
+def test_a_function_is_applied_in_the_usual_way_if_torch_has_no_direct_one(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "Function", object)
+    assert internals.direct_apply(function.Normalize) == function.Normalize.apply

@@ -12,7 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from bnserve.torch import push
 from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train, values_of
 
 
@@ -84,6 +83,26 @@ def test_an_exported_program_has_only_torchs_operators(local_pair, stored, train
     assert values_of(stored()) == before
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_batches_of_an_exported_program_count_once_and_erase_no_others(
+    local_pair, stored, other_client, model, strict
+):
+    plain, served = local_pair
+    x, theirs = images(torch.float32), torch.randn(5, 3, 2, 2)
+    program = torch.export.export(served, (x,), strict=strict).module()
+
+    for use in (torch.nn.Module.state_dict, lambda net: net(x), lambda net: net.eval().train()):
+        other_client.session(model, "1").observe(theirs), plain[1](theirs)
+        train(plain, program, steps=2)
+        use(served), use(plain)
+        assert_stored(stored(), plain)
+
+    for net in local_pair:
+        net[4].running_var.zero_(), net[4].num_batches_tracked.add_(1)
+        net(x)
+    assert_stored(stored(), plain)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_an_onnx_file_computes_what_the_net_does(convert, stored, tmp_path, dynamo):
@@ -99,15 +118,41 @@ def test_an_onnx_file_computes_what_the_net_does(convert, stored, tmp_path, dyna
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("training", [False, True])
-def test_a_traced_net_can_be_saved_and_its_sample_runs_count_as_in_the_twin(pair, stored, training):
+def test_a_traced_net_can_be_saved_and_computes_what_its_twin_does(pair, training):
     x, outputs = images(), []
     for net in pair:
         torch.jit.save(torch.jit.trace(net.train(training), x), file := io.BytesIO())
         outputs.append(torch.jit.load(io.BytesIO(file.getvalue()))(x + 1))
     assert_close(*outputs)
-    if training:
-        push(pair[1])  # The runs of the trace itself are edits.
-    assert_stored(stored(), pair[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda net, x: torch.jit.trace(net, x)(x + 1),
+        lambda net, x: torch.jit.trace(net, x, check_inputs=[(x,), (x + 1,)]),
+        lambda net, x: torch.jit.trace(lambda x: net(x).relu(), x),
+        lambda net, x: torch.onnx.export(
+            net, (x,), io.BytesIO(), dynamo=False, training=torch.onnx.TrainingMode.TRAINING
+        ),
+    ],
+    ids=["module", "two checks", "function", "onnx"],
+)
+def test_tracing_in_training_mode_changes_no_statistics_and_erases_no_batch(
+    local_pair, stored, other_client, model, trace
+):
+    plain, served = local_pair
+    x, theirs = images(torch.float32), torch.randn(5, 3, 2, 2)
+    served.requires_grad_(False)  # A traced function holds the Parameters as constants.
+
+    with pytest.warns(torch.jit.TracerWarning, match="never updates running statistics"):
+        trace(served, x)
+
+    assert_close(dict(served.named_buffers()), dict(plain.named_buffers()))
+    other_client.session(model, "1").observe(theirs), plain[1](theirs)
+    served(x), plain(x)
+    assert_stored(stored(), plain)
 
 
 def test_graphs_from_fx_count_their_batches(pair, stored):

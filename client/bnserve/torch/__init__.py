@@ -8,6 +8,7 @@ function                the autograd function, over these back ends:
   operators               torch's own operators, for tracing and for other devices
 binding, net            keeping buffers and sessions in step: for one layer; for a whole net
 buffers, fields         a layer's tensors, as the tracking code and as a session see them
+exported                the batches of exported programs, which share the buffers
 replica                 the sessions' copy in this process, which the client's queue flushes
 internals               torch's private APIs
 """

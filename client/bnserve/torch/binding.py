@@ -45,6 +45,8 @@ class LayerBinding:
         self.session = net.client.session(record.model, record.layer) if needs_session else None
         self.is_loaded = False
         """Whether the buffers count as edited, whatever they hold."""
+        self.is_traced = False
+        """Whether `jit.trace` has seen the layer in training since its last real batch."""
         self.buffers_record = record
         """The session as it was when the buffers last followed it."""
         self.last_kernels: list[Backend | None] = [None, None]
@@ -128,6 +130,9 @@ class LayerBinding:
     def note_untracked(self) -> None:
         """Note a batch that ran with tracking off, as some checkpoints track only to recompute."""
         self._is_uncounted = True
+
+    def note_traced(self, is_traced: bool) -> None:
+        self.is_traced = is_traced
 
     def note_training(self) -> None:
         self._trained_in = self.replica.record.epoch

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.torch.kernels import EXPORTER
+from bnserve.torch import internals
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.cpu import tracking
 
@@ -57,7 +57,7 @@ class Buffers:
         try:
             copies = vectors.copies[::2], vectors.copies[1::2], counters.copies
             for each, mean, variance, batches in zip(away, *copies, strict=True):
-                each._point_at(mean, variance, batches[0])
+                each._point_at(*map(internals.readable, (mean, variance, batches[0])))
             yield others.copies
         finally:
             for each in away:
@@ -66,7 +66,7 @@ class Buffers:
             counters.write_back()
 
     def _point_at(self, mean: Tensor | None, variance: Tensor | None, batches: Tensor) -> None:
-        self.arguments = self._table, EXPORTER, mean, variance, batches
+        self.arguments = self._table, internals.EXPORTER, mean, variance, batches
 
 
 class _Staging:

@@ -1,18 +1,25 @@
 """A converted layer's forward pass: which back end computes it, and whether its batch counts."""
 
+import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnserve.torch import function, kernels, operators
+from bnserve.torch import exported, function, internals, kernels, operators
 from bnserve.torch.binding import LayerBinding
 from bnserve.torch.function import Backend
 from bnserve.torch.operators import Vectors
 from bnserve.torch.remote import Remote
 from bnserve.torch.synced import Synced
 from bnserve_kernels.errors import FailedPrecondition, invalid
+
+_TRACED_IN_TRAINING = (
+    "the trace of a converted net never updates running statistics: call eval() before tracing, "
+    "or trace a copy.deepcopy of the net to train the result"
+)
 
 
 def eager(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
@@ -27,6 +34,10 @@ def eager(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
     if mean is not own.mean or variance is not own.variance:
         return _plain(layer, binding, x)
     training, epsilon = layer.training or mean is None, layer.eps
+    if binding.is_traced and binding.is_updating:
+        if internals.is_checking_trace():
+            return _on_copies(layer, x)
+        binding.note_traced(False)
     if not training and binding.is_outdated():
         binding.net.catch_up()
     has_backward = torch.is_grad_enabled() and (
@@ -72,11 +83,16 @@ def traced(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
     mean = layer.running_mean
     if mean is not None and not torch.compiler.is_compiling():
         mean = torch.func.debug_unwrap(mean) if isinstance(mean, Tensor) else mean
-    is_exported = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     is_counted = binding.is_updating and mean is binding.buffers.mean and isinstance(x, Tensor)
-    if is_exported or binding.is_synced or not is_counted or x.is_meta:
+    if torch.compiler.is_exporting() and binding.is_updating:
+        exported.note_export(binding)
+    if torch.compiler.is_exporting() or binding.is_synced or not is_counted or x.is_meta:
         return _plain(layer, binding, x)
     layer._check_input_dim(x)  # type: ignore[no-untyped-call]
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        warnings.warn(_TRACED_IN_TRAINING, torch.jit.TracerWarning, stacklevel=1)  # type: ignore[attr-defined]
+        binding.note_traced(True)
+        return _on_copies(layer, x)
     y, moments, count = operators.normalize(x, (layer.weight, layer.bias, None, None), layer.eps)
     torch.ops.bnserve.track(binding.handle, moments, count)
     return y
@@ -89,6 +105,17 @@ def _plain(layer: _BatchNorm, binding: LayerBinding, x: Tensor) -> Tensor:
             "buffers, as its ranks meet on the server: call eval() first, or use a copy.deepcopy"
         )
     return _BatchNorm.forward(layer, x)
+
+
+def _on_copies(layer: _BatchNorm, x: Tensor) -> Tensor:
+    """Train on copies of the buffers, as a trace shares the net's and runs on its sample input."""
+    mean, variance = (
+        b if b is None else b.clone() for b in (layer.running_mean, layer.running_var)
+    )
+    momentum = layer.momentum or 0.0
+    return functional.batch_norm(
+        x, mean, variance, layer.weight, layer.bias, True, momentum, layer.eps
+    )
 
 
 def _check_input(layer: _BatchNorm, binding: LayerBinding, x: Tensor, training: bool) -> None:

@@ -1,14 +1,19 @@
 """Everything that leans on torch's private parts, each with a fallback for when it is gone."""
 
 import ctypes
+import traceback
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from bnserve_kernels.arrays import Array
+from bnserve_kernels.cpu.jit import dlpack
 from bnserve_kernels.cpu.workers import WORKERS, openmp_workers
 from bnserve_kernels.machine import MAX_THREADS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without this, a recomputed batch counts twice, as it does in torch's own layers.
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
@@ -17,10 +22,24 @@ _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", None)
 _is_tracing = getattr(torch._C, "_is_tracing", None)
 _knows_dual_level = hasattr(forward_ad, "_current_level")
 
+EXPORTER = dlpack.exporter_of(torch.Tensor)
+"""How compiled code reads a tensor in place. Without it a CPU is treated like any other device."""
+
+
+def readable(copy: torch.Tensor) -> Any:
+    """Return a temporary host tensor in a form that compiled code can read, given `EXPORTER`."""
+    return copy if EXPORTER else torch.utils.dlpack.to_dlpack(copy)
+
 
 def is_in_backward() -> bool:
     """Say whether this thread is inside a backward pass, where a forward is a recomputation."""
     return _graph_task() != -1
+
+
+def is_checking_trace() -> bool:
+    """Say whether `jit.trace` is running the net, as it does once more to check its result."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.jit.") for name in modules)
 
 
 def is_intercepted(default: bool = True) -> bool:
@@ -33,6 +52,15 @@ def is_intercepted(default: bool = True) -> bool:
     return bool(
         _is_transformed() or _dispatch_modes() or _is_tracing() or forward_ad._current_level >= 0
     )
+
+
+def run_while_compiling(function: Function) -> Function:
+    """Have Dynamo call `function` as it traces. Otherwise it drops the side effects, and warns.
+
+    This is `torch.compiler.assume_constant_result`, without the seconds that importing it takes.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:

@@ -20,13 +20,14 @@ from bnserve_kernels.errors import FailedPrecondition
 from bnserve_kernels.job import FROZEN_GRADIENT, GRADIENT_SUMS, INPUT_GRADIENT, MOMENTS, NORMALIZE
 from bnserve_kernels.layout import Layout, layout_of
 
-EXPORTER = dlpack.exporter_of(Tensor)
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in FLOATS}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def kernel_for(x: Tensor, training: bool) -> "CpuKernel | CudaKernel | None":
     """Return our kernel for tensors like a dense x, if there is one for its device and dtype."""
+    if x.is_cpu and not internals.EXPORTER:
+        return None
     return _kernel(x.shape, x.stride(), x.dtype, x.device, training)
 
 
@@ -82,7 +83,7 @@ class CpuKernel:
         y, saved, (weight, bias, mean, variance) = empty_like(x), empty(self._saved), vectors
         workers, threads = internals.threads()
         is_done = layer.forward(
-            EXPORTER, self._form, self._forward, workers, threads, saved, epsilon,
+            internals.EXPORTER, self._form, self._forward, workers, threads, saved, epsilon,
             x, y, weight, bias, mean, variance,
         )  # fmt: skip
         return (y, saved, self._count) if is_done else None
@@ -103,8 +104,8 @@ class CpuKernel:
         dbias = None if bias is None else empty_like(bias)
         workers, threads = internals.threads()
         if layer.backward(
-            EXPORTER, self._form, self._backward, workers, threads, statistics, epsilon, training,
-            x, dy, dx, dweight, dbias,
+            internals.EXPORTER, self._form, self._backward, workers, threads, statistics, epsilon,
+            training, x, dy, dx, dweight, dbias,
         ):  # fmt: skip
             return dx, dweight, dbias
         if not (may_copy and has_memory(dy)):

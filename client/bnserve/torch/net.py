@@ -19,7 +19,7 @@ from bnserve.blocking import Client
 from bnserve.checkpoints import Layer
 from bnserve.drivers.threads import run
 from bnserve.results import UpdateWarning
-from bnserve.torch import fields
+from bnserve.torch import exported, fields
 from bnserve.torch.binding import LayerBinding
 from bnserve.torch.buffers import Buffers
 from bnserve.torch.fields import AFFINE
@@ -80,6 +80,8 @@ class NetBinding:
         self._timed_out_at = -1
         """The replica's number of flushes when the server last failed to answer in time."""
         self._recorded: dict[LayerBinding, list[Moments]] | None = None
+        self.exported: set[LayerBinding] = set()
+        """The layers that `torch.export` has seen in training."""
         self.bindings, group_names = list[LayerBinding](), dict[object, str]()
         for layer, replica in zip(layers.values(), self.replica.layers, strict=True):
             is_synced = options.sync or isinstance(layer, torch.nn.SyncBatchNorm)
@@ -98,10 +100,7 @@ class NetBinding:
 
         Returns whether the layer's Backward should call `end_unfinished_pass`.
         """
-        momentum = binding.layer.momentum
-        if momentum is not None and not 0 <= momentum <= 1:
-            raise invalid("momentum", "None, or a number from 0 to 1", momentum)
-        momentum = -1.0 if momentum is None else momentum
+        momentum = _momentum(binding.layer)
         if is_first := binding not in self._waiting:
             if self._recorded is not None:
                 mean, variance = fields.to_host(torch.as_tensor(statistics)[:2])
@@ -208,6 +207,7 @@ class NetBinding:
     def remove(self, binding: LayerBinding) -> None:
         """Let go of a reverted layer, and of the replica with the last one."""
         self.bindings.remove(binding)
+        self.exported.discard(binding)
         if not self.bindings:
             self._release()
 
@@ -255,7 +255,17 @@ class NetBinding:
         if self._deferred:
             with self._lock:
                 self._apply_deferred(list(self._deferred))
+        if self.exported and not self.options.read_only:
+            self._count_exported()
         self.replica.end_pass()
+
+    def _count_exported(self) -> None:
+        with self.on_host(self.bindings):
+            found = {b: batches for b in self.exported if (batches := exported.take_batches(b))}
+            for binding, (number, moments) in found.items():
+                binding.note_training()
+                for _ in range(number):
+                    self._update(binding, moments, exported.COUNT, _momentum(binding.layer))
 
     def _apply_deferred(self, batches: Sequence[_Deferred]) -> None:
         with self.on_host(self.bindings, [batch.moments for batch in batches]) as copies:
@@ -364,6 +374,14 @@ class NetBinding:
     def _require_writable(self) -> None:
         if self.options.read_only:
             raise FailedPrecondition("the net was converted with read_only=True", "READ_ONLY")
+
+
+def _momentum(layer: _BatchNorm) -> float:
+    """Return a layer's momentum as the tracking code takes it, where None is negative."""
+    momentum = layer.momentum
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise invalid("momentum", "None, or a number from 0 to 1", momentum)
+    return -1.0 if momentum is None else momentum
 
 
 def _affine(binding: LayerBinding) -> Fields:

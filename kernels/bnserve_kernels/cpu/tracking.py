@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
+from bnserve_kernels.arrays import Array
 from bnserve_kernels.cpu.jit.compile import entry, inline, native
 from bnserve_kernels.cpu.jit.dlpack import Tensor, Vector, read_vector, vector_of, write_vector
 from bnserve_kernels.cpu.jit.memory import address, copy_bytes, pointer_at, stack
@@ -32,6 +33,12 @@ TRACKED, EDITED, MIXED, NOT_FINITE, UNREADABLE = range(5)
 _CHUNK = 256
 _chunk = stack(types.float64, _CHUNK)
 _header = stack(types.float64, HEADER)
+
+
+def last_written(layer: Array) -> tuple[int, Array]:
+    """Return a layer's WRITTEN: the number of batches, and the mean and variance as two rows."""
+    written = layer.reshape(AVERAGES, -1)[WRITTEN].copy()
+    return int(written[BATCHES]), written[HEADER:].reshape(2, -1)
 
 
 class Buffers(NamedTuple):

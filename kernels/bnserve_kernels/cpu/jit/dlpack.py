@@ -14,7 +14,6 @@ from bnserve_kernels.cpu.jit import simd
 from bnserve_kernels.cpu.jit.compile import inline, native, type_of
 from bnserve_kernels.cpu.jit.memory import ObjectType, c_function, call_at, pointer_at, stack
 from bnserve_kernels.cpu.jit.simd import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, LANES
-from bnserve_kernels.errors import FailedPrecondition
 from bnserve_kernels.job import Doubles, Integers
 
 Tensor: TypeAlias = Annotated[Any, ObjectType()]
@@ -35,15 +34,19 @@ class _ExchangeApi(ctypes.Structure):
 
 
 def exporter_of(tensor_type: Any) -> int:
-    """Return the address of the C function that describes the tensors of a type."""
-    capsule = tensor_type.__dlpack_c_exchange_api__
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    """Return the address of the C function that describes the tensors of a type.
+
+    If the type has none that we can call, it is 0, with which only DLPack capsules can be read.
+    """
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    try:
+        address = open_capsule(tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    except (AttributeError, ValueError):
+        return 0
     api = _ExchangeApi.from_address(address)
-    if api.major != 1 or not api.dltensor_from_py_object:
-        version = f"{api.major}.{api.minor}"
-        raise FailedPrecondition(f"bnserve cannot read {tensor_type}, which has DLPack {version}")
-    return int(api.dltensor_from_py_object)
+    return int(api.dltensor_from_py_object or 0) if api.major == 1 else 0
 
 
 def pack_form(dtype: DType, shape: Shape, strides: Shape) -> Array:
@@ -72,6 +75,17 @@ class Vector(NamedTuple):
 
 _description = stack(type_of(_DLTensor), 1)
 _clear_error = c_function("PyErr_Clear")
+_capsule_name = c_function("PyCapsule_GetName")
+_capsule_pointer = c_function("PyCapsule_GetPointer")
+
+
+@inline
+def _describe_capsule(capsule: Tensor, description: Any) -> bool:
+    """Fill `description` from a capsule's DLManagedTensor, which starts with a DLTensor."""
+    managed = _capsule_pointer(capsule, _capsule_name(capsule))
+    if managed:
+        description[0] = pointer_at(description, managed)[0]
+    return managed != 0
 
 
 @inline
@@ -79,7 +93,11 @@ def _describe(exporter: int, tensor: Tensor, description: Any) -> bool:
     """Fill `description`, and say whether the tensor has memory of its own on the host."""
     if not tensor:
         return False
-    if call_at(exporter, tensor, description):
+    if exporter:
+        is_described = call_at(exporter, tensor, description) == 0
+    else:
+        is_described = _describe_capsule(tensor, description)
+    if not is_described:
         _clear_error()
         return False
     return bool(description[0].data and description[0].device_type == _CPU)
