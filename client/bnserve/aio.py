@@ -7,6 +7,7 @@ from typing import Self, Unpack
 
 from bnserve.calls import arrays, backups, backward, forward, models, sessions
 from bnserve.calls.forward import StreamOptions, batch_options
+from bnserve.calls.requests import after_nets
 from bnserve.drivers.streams import AsyncStream
 from bnserve.drivers.tasks import awaitable, run
 from bnserve.handles import ClientHandle, ConnectOptions, ModelHandle, SessionHandle
@@ -27,7 +28,7 @@ def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions])
 class Session(SessionHandle):
     """One layer's settings and running statistics, on the server."""
 
-    forward = awaitable(forward.session_forward)
+    forward = awaitable(after_nets(forward.session_forward))
     backward = awaitable(backward.backward)
     observe = awaitable(sessions.observe)
     state = awaitable(sessions.state)
@@ -48,7 +49,7 @@ class Session(SessionHandle):
         It reads up to 256 batches or 32 MiB ahead. Every batch that it has taken counts, also if
         the loop ends early, and after `aclose()`, `.taken` says how many those are.
         """
-        source, index = _asynchronous(batches), itertools.count()
+        source, index = self._after_nets(batches), itertools.count()
         plans = (forward.streamed_forward(self, next(index), x, **options) async for x in source)
         return AsyncStream(self.connection, plans)
 
@@ -59,6 +60,13 @@ class Session(SessionHandle):
         seconds. A `pinned` copy stays as the session is now, and changes nothing.
         """
         return Local(self, flush_every, pinned)
+
+    async def _after_nets(
+        self, batches: Iterable[TensorLike] | AsyncIterable[TensorLike]
+    ) -> AsyncIterator[TensorLike]:
+        await run(self.connection, self.client.queue.flush_nets(self.model))
+        async for x in _asynchronous(batches):
+            yield x
 
 
 class Local(LocalHandle):

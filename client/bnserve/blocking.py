@@ -24,15 +24,15 @@ def connect(address: str = "localhost:50051", **options: Unpack[ConnectOptions])
 class Session(SessionHandle):
     """One layer's settings and running statistics, on the server."""
 
-    forward = blocking(forward.session_forward)
+    forward = blocking(after_nets(forward.session_forward))
     backward = blocking(backward.backward)
-    observe = blocking(after_nets(sessions.observe))
-    state = blocking(after_nets(sessions.state))
-    set = blocking(after_nets(sessions.set_state))
-    configure = blocking(after_nets(sessions.configure))
-    freeze = blocking(after_nets(sessions.freeze))
-    unfreeze = blocking(after_nets(sessions.unfreeze))
-    reset = blocking(after_nets(sessions.reset))
+    observe = blocking(sessions.observe)
+    state = blocking(sessions.state)
+    set = blocking(sessions.set_state)
+    configure = blocking(sessions.configure)
+    freeze = blocking(sessions.freeze)
+    unfreeze = blocking(sessions.unfreeze)
+    reset = blocking(sessions.reset)
     delete = blocking(sessions.delete)
 
     def stream(self, batches: Iterable[TensorLike], **options: Unpack[StreamOptions]) -> Stream:
@@ -41,6 +41,7 @@ class Session(SessionHandle):
         It reads up to 256 batches or 32 MiB ahead. Every batch that it has taken counts, also if
         the loop ends early, and `.taken` says how many those are.
         """
+        run(self.connection, self.client.queue.flush_nets(self.model))
         plans = (forward.streamed_forward(self, i, x, **options) for i, x in enumerate(batches))
         return Stream(self.connection, plans)
 
@@ -86,21 +87,21 @@ class Local(LocalHandle):
 class Model(ModelHandle):
     """A handle on all the layers of one model."""
 
-    load = blocking(after_nets(models.load))
-    save = blocking(after_nets(models.save))
-    states = blocking(after_nets(models.states))
-    layers = blocking(after_nets(models.layers))
-    snapshot = blocking(after_nets(models.snapshot))
+    load = blocking(models.load)
+    save = blocking(models.save)
+    states = blocking(models.states)
+    layers = blocking(models.layers)
+    snapshot = blocking(models.snapshot)
     snapshots = blocking(models.snapshots)
-    restore = blocking(after_nets(models.restore))
-    copy = blocking(after_nets(models.copy))
-    merge = blocking(after_nets(models.merge))
-    diff = blocking(after_nets(models.diff))
-    history = blocking(after_nets(models.history))
-    undo = blocking(after_nets(models.undo))
-    reset = blocking(after_nets(models.reset))
-    freeze = blocking(after_nets(models.freeze))
-    unfreeze = blocking(after_nets(models.unfreeze))
+    restore = blocking(models.restore)
+    copy = blocking(models.copy)
+    merge = blocking(models.merge)
+    diff = blocking(models.diff)
+    history = blocking(models.history)
+    undo = blocking(models.undo)
+    reset = blocking(models.reset)
+    freeze = blocking(models.freeze)
+    unfreeze = blocking(models.unfreeze)
     delete = blocking(models.delete)
 
 
@@ -113,9 +114,9 @@ class Client(ClientHandle):
     moments_backward = blocking(arrays.moments_backward)
     moments = blocking(arrays.moments)
     empty = blocking(arrays.empty)
-    sessions = blocking(after_nets(models.all_sessions))
+    sessions = blocking(models.all_sessions)
     models = blocking(models.all_models)
-    backup = blocking(after_nets(backups.backup))
+    backup = blocking(backups.backup)
     recover = blocking(backups.recover)
 
     def session(

@@ -15,10 +15,10 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast
 
 from bnserve.drivers import resume, threads
 from bnserve.transport.call import DONE, Call, Plan, T
@@ -58,12 +58,14 @@ class Source(Protocol):
         """Send what has been gathered. It runs on the queue's thread, and must take no lock."""
 
 
-@runtime_checkable
-class Ordered(Protocol):
-    """A source whose batches come before the client's own later calls on its model."""
+class Net(Source, Protocol):
+    """A converted net, whose batches come before this process's later calls on its model."""
 
     def draining(self) -> Plan[None]:
         """Wait until the batches so far are stored."""
+
+    def note_versions(self, versions: Mapping[str, int]) -> None:
+        """Learn the newest versions that some client has seen, by session id."""
 
 
 @dataclass(eq=False)
@@ -114,6 +116,10 @@ class WriteQueue:
             source.stop(self._refusal)
         self._inbox.put(None)
 
+    def attach_net(self, net: Net) -> None:
+        self.attach(net)
+        NETS[net] = self
+
     def submit(self, model: str, plan: Plan[Any]) -> None:
         """Run `plan` in the background. Its errors are logged, and `close` waits for it."""
         self._start()
@@ -135,11 +141,26 @@ class WriteQueue:
         yield Call(_Wait(job, self._inbox, self._timed_out), extra_seconds)
         return job.result  # type: ignore[no-any-return]
 
+    def nets(self, model: str | None) -> list[Net]:
+        """Return this process's nets at the same address, for `model` or for any."""
+        address = self._main.endpoint.address
+        return [
+            net
+            for net, queue in NETS.copy().items()
+            if model in (None, net.model) and queue._main.endpoint.address == address
+        ]
+
     def flush_nets(self, model: str | None) -> Plan[None]:
-        """Wait until this client's nets have stored their batches for `model`, or for any."""
-        for source in list(self._sources):
-            if model in (None, source.model) and isinstance(source, Ordered):
-                yield from source.draining()
+        """Wait until `nets` have stored their batches.
+
+        A net that the server refuses says so itself, and another client's trouble is its own.
+        """
+        for net in self.nets(model):
+            try:
+                yield from net.draining()
+            except Error as error:
+                if net in self._sources and is_retryable(error):
+                    raise
 
     def begin_closing(self) -> None:
         """Stop every source. The thread ends once it has flushed them."""
@@ -202,6 +223,8 @@ class WriteQueue:
                     _notify(job, error.copy())
             for model, error in blocked.items():
                 _logger.warning("could not write to %r, and will try again: %s", model, error)
+        for source in self._sources.copy():
+            NETS.pop(cast(Net, source), None)
         self._ended.set()
         if not self._lost:
             _RUNNING.discard(self)
@@ -223,6 +246,7 @@ class WriteQueue:
         for source, due in self._sources.copy().items():
             if source.is_stopped and not source.unsent:
                 del self._sources[source]
+                NETS.pop(cast(Net, source), None)
             elif due <= now or source.is_stopped:
                 least = _RETRY_SECONDS if source in busy else _SHORTEST_INTERVAL
                 self._sources[source] = now + max(source.flush_every, least)
@@ -316,6 +340,7 @@ def _disown_all() -> None:
     for queue in _RUNNING:
         queue.disown()
     _RUNNING.clear()
+    NETS.clear()
 
 
 def _at_exit(function: Callable[[], None]) -> None:
@@ -344,5 +369,7 @@ def _after_threads(function: Callable[[], None]) -> None:
 
 
 _RUNNING: set[WriteQueue] = set()
+NETS: dict[Net, WriteQueue] = {}
+"""Each net of this process that may yet have batches, and its queue."""
 _at_exit(_close_all)
 os.register_at_fork(after_in_child=_disown_all)

@@ -42,8 +42,8 @@ def local(client, model):
 
 @pytest.fixture(scope="session")
 def other_client(server):
-    """A second client, whose writes the nets under test hear of only from the server."""
-    with server.connect() as connected:
+    """A second client that stands for another process: it meets the nets only on the server."""
+    with bnserve.connect(server.address.replace("127.0.0.1", "localhost")) as connected:
         yield connected
 
 

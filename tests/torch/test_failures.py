@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import math
 import signal
 import sys
 
@@ -37,7 +38,9 @@ def at_each_line(action, nth, function):
 
 
 def test_ctrl_c_at_any_line_of_a_pass_is_not_taken_for_an_edit(local, stored, other_client, model):
-    net, theirs = local(nn.Sequential(nn.BatchNorm1d(2))), other_client.session(model, "0")
+    # A timed flush could bring their batch into the buffers, where it would pass for ours.
+    net = local(nn.Sequential(nn.BatchNorm1d(2)), flush_every=math.inf)
+    theirs = other_client.session(model, "0")
     x, interrupted = torch.randn(4, 2), 0
     for nth in itertools.count():
         before = net[0].num_batches_tracked.item()
@@ -79,12 +82,14 @@ def test_a_net_trains_saves_and_reverts_through_an_outage_and_loses_nothing(star
     with server.connect() as client:
         net = convert(copy.deepcopy(plain), client, model, local=True, flush_every=0.01)
         waiting = convert(conv_net(), client, "waiting", local=True, flush_every=0)
+        idle = convert(conv_net(), client, "idle", local=True, flush_every=math.inf)
         train(plain, net)
         server.kill()
         client.connection.timeout = 0.2
 
         assert_close(*train(plain, net, steps=3))
         assert_close(net.eval().state_dict(), plain.state_dict())
+        idle.eval()
         for call in (lambda: push(net), lambda: waiting(images())):
             with pytest.raises((bnserve.Unavailable, bnserve.DeadlineExceeded)):
                 call()
@@ -94,6 +99,7 @@ def test_a_net_trains_saves_and_reverts_through_an_outage_and_loses_nothing(star
         server.start()
         train(waiting)
         assert client.session("waiting", "4").state().batches == 3
+        wait_until(lambda: not idle[1]._binding.net.replica.is_away)
     with server.connect() as client:
         assert_stored(client.model(model).states(), plain, affine=True)
 

@@ -19,6 +19,7 @@ from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from bnserve.calls import models
+from bnserve.calls.requests import after_nets
 from bnserve.checkpoints import Layer
 from bnserve.files import replacing
 from bnserve.handles import ClientHandle
@@ -40,6 +41,7 @@ _TOO_LARGE = ("MEMORY_BUDGET", "MAX_MESSAGE_BYTES")
 """The reasons for a refusal that a smaller call may escape."""
 
 
+@after_nets
 def backup(
     self: ClientHandle,
     path: File,
@@ -71,6 +73,7 @@ def backup(
     return written
 
 
+@after_nets
 def recover(
     self: ClientHandle,
     path: File,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from bnserve import checkpoints
-from bnserve.calls.requests import mark_write
+from bnserve.calls.requests import after_nets, mark_write
 from bnserve.checkpoints import Layer, Limits
 from bnserve.handles import ClientHandle, ModelHandle, text
 from bnserve.results import (
@@ -28,6 +28,7 @@ from bnserve_protos.wire.tensors import NO_ATTACHMENTS
 from bnserve_protos.wire.values import Record
 
 
+@after_nets
 def load(
     self: ModelHandle,
     path: File | Mapping[Any, Any],
@@ -56,6 +57,7 @@ def load(
     return Loaded(names, found.skipped, epsilon, found.missing, found.clamped)
 
 
+@after_nets
 def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[list[str]]:
     """Write every layer's state and settings to a safetensors file. Returns the layers' names."""
     found = yield from records(self.client, _ref(self, snapshot))
@@ -63,12 +65,14 @@ def save(self: ModelHandle, path: File, *, snapshot: str | None = None) -> Plan[
     return [record.layer for record in found]
 
 
+@after_nets
 def states(self: ModelHandle, *, snapshot: str | None = None) -> Plan[dict[str, State]]:
     """Every layer's state, as of one instant."""
     found = yield from records(self.client, _ref(self, snapshot))
     return {record.layer: public_state(record.state, record.settings) for record in found}
 
 
+@after_nets
 def snapshot(
     self: ModelHandle, name: str, *, overwrite: bool = False, request_id: str | None = None
 ) -> Plan[list[str]]:
@@ -76,11 +80,13 @@ def snapshot(
     return _copy(self, _ref(self), _ref(self, text("snapshot", name)), overwrite, request_id)
 
 
+@after_nets
 def restore(self: ModelHandle, name: str, *, request_id: str | None = None) -> Plan[list[str]]:
     """Make the model what it was at a snapshot, deleting any layer made since. Versions rise."""
     return _copy(self, _ref(self, text("snapshot", name)), _ref(self), True, request_id)
 
 
+@after_nets
 def copy(
     self: ModelHandle, name: str, *, overwrite: bool = False, request_id: str | None = None
 ) -> Plan[list[str]]:
@@ -88,6 +94,7 @@ def copy(
     return _copy(self, _ref(self), pb.ModelRef(model=text("model", name)), overwrite, request_id)
 
 
+@after_nets
 def merge(
     self: ModelHandle, sources: Iterable[str], *, request_id: str | None = None
 ) -> Plan[list[str]]:
@@ -106,6 +113,7 @@ def merge(
     return [session.layer for session in _noted(self.client, written)]
 
 
+@after_nets
 def diff(
     self: ModelHandle, other: str | None = None, *, snapshot: str | None = None
 ) -> Plan[dict[str, LayerDiff]]:
@@ -119,21 +127,25 @@ def diff(
     return {each.layer: _layer_diff(each) for each in (yield call).reply.diff_models.layers}
 
 
+@after_nets
 def reset(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
     """Forget every layer's statistics and counts, but not scale and bias. Returns their names."""
     return _update(self, pb.UpdateModelRequest(reset=True), request_id)
 
 
+@after_nets
 def freeze(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
     """Stop batches from changing any layer, whoever sends them. Returns the layers' names."""
     return _update(self, pb.UpdateModelRequest(frozen=True), request_id)
 
 
+@after_nets
 def unfreeze(self: ModelHandle, *, request_id: str | None = None) -> Plan[list[str]]:
     """Let batches change every layer again. Returns the layers' names."""
     return _update(self, pb.UpdateModelRequest(frozen=False), request_id)
 
 
+@after_nets
 def history(self: ModelHandle) -> Plan[list[HistoryEntry]]:
     """List who replaced the model's statistics, and when, the newest first."""
     call = Call()
@@ -141,6 +153,7 @@ def history(self: ModelHandle) -> Plan[list[HistoryEntry]]:
     return [_entry(each) for each in (yield call).reply.get_history.entries]
 
 
+@after_nets
 def undo(
     self: ModelHandle, entry: int | None = None, *, request_id: str | None = None
 ) -> Plan[HistoryEntry]:
@@ -160,6 +173,7 @@ def undo(
     return _entry(response.entry)
 
 
+@after_nets
 def delete(
     self: ModelHandle, *, snapshot: str | None = None, request_id: str | None = None
 ) -> Plan[int]:
@@ -171,6 +185,7 @@ def delete(
     return (yield call).reply.delete_model.layers
 
 
+@after_nets
 def delete_layer(self: ModelHandle, layer: str) -> Plan[None]:
     """Delete one layer without opening its session, which may be damaged."""
     call = Call()
@@ -180,6 +195,7 @@ def delete_layer(self: ModelHandle, layer: str) -> Plan[None]:
     yield call
 
 
+@after_nets
 def layers(self: ModelHandle, *, snapshot: str | None = None) -> Plan[list[SessionSummary]]:
     """The model's layers, by name."""
     return _sessions(_ref(self, snapshot))
@@ -190,6 +206,7 @@ def snapshots(self: ModelHandle) -> Plan[list[str]]:
     return [found.snapshot for found in (yield from _models(self.name)) if found.snapshot]
 
 
+@after_nets
 def all_sessions(self: ClientHandle) -> Plan[list[SessionSummary]]:
     """Every layer of every model."""
     return _sessions(None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Self, TypeVar
 
 from bnserve.handles import ClientHandle, ModelHandle, SessionHandle, text
+from bnserve.queue import NETS
 from bnserve.results import Sync
 from bnserve.transport.call import Answer, Call, P, Plan, T
 from bnserve.transport.connection import Connection
@@ -76,12 +77,20 @@ def resend_if_evicted(call: Call) -> Plan[Answer]:
 def after_nets(
     plan: Callable[Concatenate[Handle, P], Plan[T]],
 ) -> Callable[Concatenate[Handle, P], Plan[T]]:
-    """Make a plan first flush the client's converted nets, so that it sees their last step."""
+    """Make a plan see the last step of this process's converted nets, and them see its writes."""
+
+    def after_flush(self: Handle, started: Plan[T]) -> Plan[T]:
+        client = self if isinstance(self, ClientHandle) else self.client
+        model = self.model if isinstance(self, SessionHandle) else None
+        yield from client.queue.flush_nets(model)
+        result = yield from started
+        for net in client.queue.nets(model):
+            net.note_versions(client.written)
+        return result
 
     @functools.wraps(plan)
     def ordered(self: Handle, /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
-        client = self if isinstance(self, ClientHandle) else self.client
-        yield from client.queue.flush_nets(self.model if isinstance(self, SessionHandle) else None)
-        return (yield from plan(self, *args, **kwargs))
+        started = plan(self, *args, **kwargs)
+        return after_flush(self, started) if NETS else started
 
     return ordered

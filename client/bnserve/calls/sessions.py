@@ -2,7 +2,14 @@
 
 from typing import Unpack
 
-from bnserve.calls.requests import mark_write, put_axes, put_sync, put_tensors, resend_if_evicted
+from bnserve.calls.requests import (
+    after_nets,
+    mark_write,
+    put_axes,
+    put_sync,
+    put_tensors,
+    resend_if_evicted,
+)
 from bnserve.handles import ClientHandle, SessionHandle, text
 from bnserve.results import State, Sync, Update, public_state, warn_of
 from bnserve.transport.call import Call, Plan
@@ -50,12 +57,14 @@ def record(self: SessionHandle) -> Plan[Record]:
     return found
 
 
+@after_nets
 def state(self: SessionHandle) -> Plan[State]:
     """Return the running statistics, scale, bias, counts and version."""
     found = yield from record(self)
     return public_state(found.state, found.settings)
 
 
+@after_nets
 def set_state(
     self: SessionHandle,
     state: State | None = None,
@@ -90,6 +99,7 @@ def set_state(
     return _update(self, call, request_id)
 
 
+@after_nets
 def configure(
     self: SessionHandle, *, request_id: str | None = None, **overrides: Unpack[Overrides]
 ) -> Plan[int]:
@@ -102,6 +112,7 @@ def configure(
     return _update(self, call, request_id)
 
 
+@after_nets
 def freeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
     """Stop batches from changing the session, whoever sends them. Returns the new version."""
     call = Call()
@@ -109,6 +120,7 @@ def freeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
     return _update(self, call, request_id)
 
 
+@after_nets
 def unfreeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
     """Let batches change the session again. Returns the new version."""
     call = Call()
@@ -116,6 +128,7 @@ def unfreeze(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]
     return _update(self, call, request_id)
 
 
+@after_nets
 def reset(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
     """Forget the running statistics and counts, but not scale and bias. Returns the new version."""
     call = Call()
@@ -123,6 +136,7 @@ def reset(self: SessionHandle, *, request_id: str | None = None) -> Plan[int]:
     return _update(self, call, request_id)
 
 
+@after_nets
 def delete(self: SessionHandle, *, request_id: str | None = None) -> Plan[None]:
     """Delete the session. Its handles then get NotFound, even if the name is used again."""
     call = Call()
@@ -133,6 +147,7 @@ def delete(self: SessionHandle, *, request_id: str | None = None) -> Plan[None]:
     self.client.written.note(self.id, checks.MAX_COUNT)  # No replica's cached copy is that new.
 
 
+@after_nets
 def observe(
     self: SessionHandle,
     x: TensorLike | Moments,

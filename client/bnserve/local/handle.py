@@ -51,6 +51,7 @@ class LocalHandle:
     def opening(self) -> Plan[None]:
         if self._replica:
             raise FailedPrecondition("each with block needs a local() of its own", "NOT_OPEN")
+        yield from self._queue.flush_nets(self.model)
         written = self.session.client.written
         # Batches would be discarded if they began in an epoch that is already over.
         ref = written.ref(self.session, fresh=not self.pinned)
@@ -84,6 +85,7 @@ class LocalHandle:
         """Flush any unsent batches, and fetch other clients' updates."""
         if not self.pinned:
             try:
+                yield from self._queue.flush_nets(self.model)
                 yield from self._queue.run(self.model, self.replica.flushing(fresh=True))
             except Error:
                 self.replica.raise_failure()

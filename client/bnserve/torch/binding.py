@@ -122,7 +122,7 @@ class LayerBinding:
         return not (self.rounds or record.frozen)
 
     def note_version(self, version: int) -> None:
-        """Catch up with the version of the session that has served an inference."""
+        """Catch up with the version of the session that has served a Forward."""
         self._written.note(self._id, version)
         if self.is_behind:
             self.net.catch_up()

@@ -136,7 +136,8 @@ def _backends(
     rounds = binding.rounds if binding.is_synced else None
     if session and not net.options.local and binding.agrees_with_session(training):
         keep = training and has_backward and not net.options.read_only
-        yield Remote(session, rounds, keep, None if training else binding.note_version)
+        follows = not rounds or rounds.is_first_rank  # The others send no batch.
+        yield Remote(session, rounds, keep, binding.note_version if follows else None)
     if session and rounds:
         yield Synced(session, rounds)
     elif kernel := kernels.kernel_for(x, training):

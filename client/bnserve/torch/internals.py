@@ -28,7 +28,7 @@ EXPORTER = dlpack.exporter_of(torch.Tensor)
 
 def readable(copy: torch.Tensor) -> Any:
     """Return a temporary host tensor in a form that compiled code can read, given `EXPORTER`."""
-    return copy if EXPORTER else torch.utils.dlpack.to_dlpack(copy)
+    return copy if EXPORTER else copy.__dlpack__()
 
 
 def is_in_backward() -> bool:

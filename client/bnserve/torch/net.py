@@ -24,7 +24,7 @@ from bnserve.torch.binding import LayerBinding
 from bnserve.torch.buffers import Buffers
 from bnserve.torch.fields import AFFINE
 from bnserve.torch.function import Statistics
-from bnserve.torch.replica import NetReplica
+from bnserve.torch.replica import POLL_SECONDS, NetReplica
 from bnserve.torch.synced import Rounds, is_first_rank
 from bnserve.transport.call import Plan
 from bnserve_kernels import conventions
@@ -37,7 +37,6 @@ from bnserve_protos.wire.values import Record
 
 _REFRESH_TIMEOUT = 5.0
 """How long a call that can do without the server waits for it."""
-_POLL_SECONDS = 1.0
 
 
 class Options(NamedTuple):
@@ -69,7 +68,7 @@ class NetBinding:
     ) -> None:
         self.client, self.options = client, options
         self._waits = not options.flush_every
-        interval = options.flush_every or _POLL_SECONDS
+        interval = options.flush_every or POLL_SECONDS
         self.replica = NetReplica(client, records[0].model, records, interval)
         self._lock, self._depth = threading.RLock(), 0
         self._waiting: dict[LayerBinding, bool] = {}
@@ -77,8 +76,6 @@ class NetBinding:
         self._deferred = collections.deque[_Deferred]()
         self._visited: set[LayerBinding] = set()
         """The layers that one `eval()` or `state_dict()` has reached."""
-        self._timed_out_at = -1
-        """The replica's number of flushes when the server last failed to answer in time."""
         self._recorded: dict[LayerBinding, list[Moments]] | None = None
         self.exported: set[LayerBinding] = set()
         """The layers that `torch.export` has seen in training."""
@@ -90,7 +87,7 @@ class NetBinding:
             )
             self.bindings.append(LayerBinding(self, layer, replica, rounds))
         self._write_buffers(self.bindings, overwrite=True)
-        client.queue.attach(self.replica)
+        client.queue.attach_net(self.replica)
         reverted = FailedPrecondition("the net has been reverted", "LOCAL_CLOSED")
         self._release = weakref.finalize(self, client.queue.release, self.replica, reverted)
         self._release.atexit = False
@@ -126,7 +123,7 @@ class NetBinding:
         self._waiting = {}
 
     def catch_up(self) -> None:
-        """Update the buffers to the newest known version, before an inference."""
+        """Update the buffers to the newest known version, for an inference or a remote call."""
         if not self._depth:
             if any(binding.is_behind for binding in self.bindings):
                 self._refresh_if_possible()
@@ -177,6 +174,7 @@ class NetBinding:
         self._finish_updates()
         for binding in bindings:
             binding.replica.stay_ahead(0)
+        run(self.client.connection, self.client.queue.flush_nets(self.replica.model))
         self._run(self.replica.flushing(fetch=True))
         for binding in bindings:
             binding.buffers.adopt(binding.layer)
@@ -228,6 +226,9 @@ class NetBinding:
     def _begin_pass(self) -> None:
         self._finish_updates()
         self._visited, bindings = set(), self.bindings
+        if self._waits and self.options.local and not self.options.read_only:
+            # A replacement that the net has not heard of would discard this pass.
+            self._refresh_if_possible()
         if any(binding.is_outdated() for binding in bindings):
             if any(binding.is_behind for binding in bindings):
                 self._refresh_if_possible()
@@ -355,11 +356,12 @@ class NetBinding:
 
     def _refresh_if_possible(self) -> None:
         """Flush and fetch, but wait only briefly, and not at all while the server stays away."""
-        if not self.replica.refusal and self._timed_out_at != self.replica.flushes:
+        if not (self.replica.refusal or self.replica.is_away):
             try:
                 self._run(self.replica.flushing(fetch=True), _REFRESH_TIMEOUT)
             except Error:
-                self._timed_out_at = self.replica.flushes
+                with contextlib.suppress(Error):  # The client has just been closed.
+                    self.replica.note_away()
 
     def _write_buffers(self, bindings: Sequence[LayerBinding], overwrite: bool = False) -> None:
         with self.on_host(bindings):

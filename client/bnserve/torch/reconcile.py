@@ -35,6 +35,7 @@ def reconcile(
     Every layer is compared before anything changes. Returns each layer's session.
     """
     ref = pb.ModelRef(model=text("model", model))
+    run(client.connection, client.queue.flush_nets(model))
     records = _read(client, ref)
     absent = [
         name

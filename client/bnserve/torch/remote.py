@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from bnserve.blocking import Session
+from bnserve.calls.forward import session_forward
+from bnserve.drivers.threads import blocking
 from bnserve.results import Result
 from bnserve.torch.fields import to_host
 from bnserve.torch.function import Gradients, has_memory
@@ -15,6 +17,8 @@ from bnserve.torch.synced import Rounds, like
 from bnserve_kernels.arrays import Array, as_array
 
 _DROPPED = np.empty(0)
+_forward = blocking(session_forward)
+"""Unlike `Session.forward`, it does not first flush the pass that is under way."""
 
 
 class Remote:
@@ -38,7 +42,8 @@ class Remote:
         weight, bias, mean, _ = vectors
         host = x.cpu()
         y = torch.empty_like(host)
-        self._result = result = self._session.forward(
+        self._result = result = _forward(
+            self._session,
             host,
             training=mean is None,
             update=False,

@@ -7,7 +7,7 @@ the thread of the client's queue, one at a time, so nothing here takes a lock or
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
 
 _logger = logging.getLogger("bnserve")
+
+POLL_SECONDS = 1.0
 
 
 class LayerReplica:
@@ -108,8 +110,9 @@ class NetReplica:
         self._affine: dict[str, Layer] = {}
         self._in_flight = 0
         self._passes, self._passes_at_flush = 0, -1
-        self.flushes = 0
-        """How many times the server has answered a flush."""
+        self._usual_interval = flush_every
+        self.is_away = False
+        """Whether the server has missed a deadline, and answered no flush since."""
 
     @property
     def unsent(self) -> int:
@@ -122,6 +125,17 @@ class NetReplica:
 
     def stop(self, error: Error) -> None:
         self.refusal = self.refusal or error
+
+    def note_away(self) -> None:
+        """Look for the server every second until it is back, however seldom the net flushes."""
+        self.is_away, self.flush_every = True, min(self._usual_interval, POLL_SECONDS)
+        self._client.queue.attach(self)
+
+    def note_versions(self, versions: Mapping[str, int]) -> None:
+        if versions is not self._client.written:
+            for layer in self.layers:
+                if (version := versions.get(layer.record.id, 0)) > layer.version:
+                    self._client.written.note(layer.record.id, version)
 
     def end_pass(self) -> None:
         """Let the batches so far be sent. They wait for this, so that writes hold whole passes."""
@@ -148,10 +162,10 @@ class NetReplica:
             raise
         finally:
             self._in_flight = 0
-        self.flushes += 1
+        self.is_away, self.flush_every = False, self._usual_interval
 
     def draining(self) -> Plan[None]:
-        """Wait until the batches so far are stored. The client's calls on the model do so first."""
+        """Wait until the batches so far are stored. This process's other calls do so first."""
         if self.unsent:
             self.end_pass()
             yield from self._client.queue.run(self.model, self.flushing())
