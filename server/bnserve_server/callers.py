@@ -1,10 +1,13 @@
 """Who makes a call, and what it may do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from bnserve_kernels.errors import PermissionDenied
+
+_MOST_PATTERNS = 256
+"""A scope becomes an SQL condition, and SQLite takes only so many terms."""
 
 
 class Scope(NamedTuple):
@@ -14,8 +17,10 @@ class Scope(NamedTuple):
     prefixes: tuple[str, ...]
 
     @classmethod
-    def of(cls, patterns: Iterable[str]) -> "Scope":
+    def of(cls, patterns: Collection[str]) -> "Scope":
         """Make a scope from names, of which one that ends with * stands for all that start so."""
+        if len(patterns) > _MOST_PATTERNS:
+            raise ValueError(f"expected at most {_MOST_PATTERNS} models, got {len(patterns)}")
         names, prefixes = set[str](), set[str]()
         for pattern in patterns:
             if not pattern or "*" in pattern[:-1]:

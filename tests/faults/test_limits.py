@@ -65,7 +65,8 @@ def test_the_docs_list_every_limit_with_its_default():
     for field, text in zip(limits, listed.values(), strict=True):
         if field.default is not None:
             assert parse_size(text.replace(",", "")) == field.default, field.name
-    tested = {*LIMITS, "max_receipt_bytes", "max_staleness"}  # Those two with the store's tests.
+    with_the_store = "max_receipt_bytes", "max_history", "max_history_bytes", "max_staleness"
+    tested = {*LIMITS, *with_the_store}
     assert {field.name for field in limits if field.name.startswith("max_")} == tested
 
 

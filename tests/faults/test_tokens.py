@@ -229,6 +229,7 @@ def test_a_bare_token_reaches_every_model_under_its_certificates_name_or_its_pla
         b"secret models=a,,b",
         b"secret models=a models=b",
         b"secret models=*/a",
+        pytest.param(b"secret models=" + b"a," * 256 + b"a", id="257 models"),
         b"secret max-bytes=lots",
         b"secret\nsecret models=a",
     ],

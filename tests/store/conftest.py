@@ -10,7 +10,7 @@ from testing.servers import ServerProcess, wait_until
 TOKENS = {
     "root": "",
     "a": "name=team-a models=team-a/*,target,other",
-    "b": "name=team-b models=team-b/*",
+    "b": "name=team-b models=team-b/*" + "".join(f",unused-{n}/*" for n in range(255)),
     "small": "name=small models=small/* max-bytes=3KiB",
 }
 

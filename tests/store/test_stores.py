@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import bnserve
+from bnserve_server.callers import EVERY_MODEL
 from bnserve_server.config import Config
 from bnserve_server.store import open_database
 from bnserve_server.store.receipt_table import Receipt
@@ -87,9 +88,9 @@ def test_a_listing_continues_after_its_last_entry(served, store):
 
     with opened(store) as database:
         transaction = transaction_on(database)
-        everywhere = transaction.summaries(None, ["a", "1"], 5)
-        in_snapshot = transaction.summaries(("a", "old"), ["a", "1"], 5)
-        assert transaction.models("", ["a", ""], 5) == [("a", "old", 2), ("b", "", 1)]
+        everywhere = transaction.summaries(None, EVERY_MODEL, ["a", "1"], 5)
+        in_snapshot = transaction.summaries(("a", "old"), EVERY_MODEL, ["a", "1"], 5)
+        assert transaction.models(EVERY_MODEL, ["a", ""], 5) == [("a", "old", 2), ("b", "", 1)]
     assert [row[:2] for row in everywhere] == [("a", "2"), ("b", "1")]
     assert [row[:2] for row in in_snapshot] == [("a", "2")]
 

@@ -65,6 +65,6 @@ def size_of(record: Record | None) -> int:
     return 0 if record is None else size_of_row(32 * math.prod(record.settings.channels))
 
 
-def size_of_row(vector_bytes: int) -> int:
-    """Return `size_of` a row's session, from the length of its vectors."""
-    return vector_bytes + vector_bytes // 4 + 1024
+def size_of_row(vector_bytes: int, rows: int = 1) -> int:
+    """Return `size_of` a row's session, or that of several, from the length of their vectors."""
+    return vector_bytes + vector_bytes // 4 + 1024 * rows

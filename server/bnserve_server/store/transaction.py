@@ -246,8 +246,9 @@ class Transaction:
             return
         self.flush()
         within, names = _within(caller.scope)
-        sizes = f"SELECT length(vectors), COUNT(*) FROM bnserve_sessions WHERE {within} GROUP BY 1"
-        stored = sum(rows.size_of_row(size) * count for size, count in self._execute(sizes, names))
+        sql = f"SELECT SUM(length(vectors)), COUNT(*) FROM bnserve_sessions WHERE {within}"
+        [(vector_bytes, layers)] = self._execute(sql, names)
+        stored = rows.size_of_row(vector_bytes or 0, layers)
         if stored + more > caller.max_bytes:
             raise ResourceExhausted(
                 f"a total of {stored + more} stored bytes is over the limit of {caller.max_bytes} "
