@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import logging
 import subprocess
@@ -53,7 +54,9 @@ def server(tmp_path_factory, collector):
         "OTEL_BSP_SCHEDULE_DELAY": "20",
         "OTEL_TRACES_SAMPLER": "parentbased_always_off",
     }
-    with ServerProcess(folder, env=env, token_file=tokens, slow_call_seconds=SLOW) as process:
+    with ServerProcess(
+        folder, env=env, token_file=tokens, slow_call_seconds=SLOW, http="127.0.0.1:0"
+    ) as process:
         yield process
         assert [event for event in process.events() if event["level"] == "error"] == []
 
@@ -240,6 +243,25 @@ def test_async_calls_that_share_a_frame_keep_their_traces_apart(server, client, 
     wait_until(lambda: [len(collector.children(parent)) for parent in parents] == [1] * 20)
     counted = {"model": model, "grpc_method": "Forward"}
     assert server.metric("bnserve_model_call_seconds_count", **counted) == 23
+
+
+def test_an_http_request_continues_its_trace(server, client, collector, model):
+    ready(client, model)
+    x = {"name": "x", "datatype": "FP32", "shape": X.shape, "data": X.tolist()}
+    connection = http.client.HTTPConnection(server.http_address)
+    with contextlib.closing(connection), span("request") as parent:
+        propagate.inject(headers := dict(AS_A))
+        body = json.dumps({"id": "r1", "inputs": [x]})
+        connection.request("POST", f"/v2/models/{model}/infer", body, headers)
+        assert connection.getresponse().status == 200
+    [call] = wait_until(lambda: collector.children(parent.get_span_context().span_id))
+    names = [attributes(call)[f"bnserve.{name}"] for name in ("caller", "model", "request_id")]
+    assert names == ["team-a", model, "r1"]
+    assert {phase.name for phase in collector.children(call.span_id)} >= {
+        "receive",
+        "kernel",
+        "send",
+    }
 
 
 def test_a_generated_clients_trace_continues_through_its_headers(server, client, collector, model):

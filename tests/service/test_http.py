@@ -172,6 +172,14 @@ def test_the_server_and_its_models_describe_themselves(stock):
     assert config["output"] == [{"name": "y", "data_type": "TYPE_FP32", "dims": [-1, 3]}]
 
 
+def test_head_gets_no_body_and_leaves_the_connection_usable(server):
+    with contextlib.closing(http.client.HTTPConnection(server.http_address)) as connection:
+        for verb, body in (("HEAD", b""), ("GET", b'{"live":true}')):
+            connection.request(verb, "/v2/health/live")
+            response = connection.getresponse()
+            assert (response.status, response.read()) == (200, body)
+
+
 def test_any_name_can_be_written_in_a_path(server, stock):
     assert_normalized(infer(stock, X, "net/é ?%").as_numpy("y"), X)
     assert_normalized(infer(stock, X, "net/config").as_numpy("y"), X)

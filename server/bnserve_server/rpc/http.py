@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import socket
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from http import HTTPStatus
 
 import numpy as np
 from aiohttp import HttpVersion11, web
+from pydantic_core import to_json
 
 from bnserve_kernels import errors
 from bnserve_kernels.arrays import Array
@@ -34,8 +34,8 @@ _STATUSES = {
     errors.Unavailable: HTTPStatus.SERVICE_UNAVAILABLE,
 }
 _TOO_LARGE = ("MAX_MESSAGE_BYTES", "MAX_TENSOR_BYTES")
-_PARSED_BYTES = 48
-"""The most memory that a byte of JSON takes once it is parsed, as in a long array of arrays."""
+_PARSED_BYTES = 64
+"""The most memory that a byte of JSON takes once it is parsed, which deeply nested arrays approach."""
 _FORMATTED_BYTES = 96
 """The memory for one element of y in JSON: a Python float, its text, and the copies of that."""
 _WRITE_BYTES = 256 << 10
@@ -136,7 +136,7 @@ class _Request:
 
     def __init__(self, admission: Admission, request: web.BaseRequest, route: rest.Route) -> None:
         self.labels = "http", route.method.service, route.method.name
-        self.response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        self.response = web.Response(content_type="application/json")
         self._admission, self._request, self._route = admission, request, route
         self._services = admission.services
 
@@ -165,7 +165,7 @@ class _Request:
         if isinstance(answer, oip.ModelReadyResponse):
             body = {"name": route.name, "ready": answer.ready}
             self.response.set_status(HTTPStatus.OK if answer.ready else HTTPStatus.BAD_REQUEST)
-        return [json.dumps(body).encode()]
+        return [to_json(body)]
 
     async def _infer(self, call: UnaryCall) -> list[bytes | memoryview]:
         """Run an inference, and return the parts of its response's body."""
@@ -222,13 +222,14 @@ class _Request:
         return body[:cut].tobytes(), body[cut:]
 
     async def _write(self, parts: Sequence[bytes | memoryview]) -> None:
-        response = self.response
-        response.content_length = nbytes = sum(map(len, parts))
+        response, nbytes = self.response, sum(map(len, parts))
+        response.headers["Content-Length"] = str(nbytes)
+        if nbytes < _WRITE_BYTES:  # It then shares one system call with the headers.
+            response.body, parts = b"".join(parts), ()
         await response.prepare(self._request)
-        if self._request.method != "HEAD":
-            for part in [b"".join(parts)] if nbytes < _WRITE_BYTES else parts:
-                for start in range(0, len(part), _WRITE_BYTES):
-                    await response.write(part[start : start + _WRITE_BYTES])
+        for part in parts:
+            for start in range(0, len(part), _WRITE_BYTES):
+                await response.write(part[start : start + _WRITE_BYTES])
         await response.write_eof()
 
 

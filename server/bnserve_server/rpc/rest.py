@@ -1,7 +1,10 @@
-"""The Open Inference Protocol's REST form: paths and JSON to its messages, and back."""
+"""The Open Inference Protocol's REST form: paths and JSON to its messages, and back.
 
+pydantic-core reads and writes floats several times as fast as `json`, and unlike orjson keeps NaN.
+"""
+
+import codecs
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from urllib.parse import unquote
 
 import numpy as np
 from google.protobuf.message import Message
+from pydantic_core import from_json, to_json
 
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.errors import InvalidArgument, NotFound, invalid
@@ -71,8 +75,8 @@ def parse_inference(
 ) -> tuple[oip.ModelInferRequest, bool]:
     """Parse a request's JSON, which `raw_bytes` follow. Also say whether it wants y in binary."""
     try:
-        body = _checked("the body", json.loads(text), dict)
-    except (ValueError, RecursionError) as error:
+        body = _checked("the body", from_json(text.removeprefix(codecs.BOM_UTF8)), dict)
+    except ValueError as error:
         raise invalid(
             "the body", f"a JSON object, or one of the length in {JSON_LENGTH}", error
         ) from None
@@ -113,7 +117,7 @@ def format_inference(response: oip.ModelInferResponse, y: Array, is_binary: bool
         "parameters": {name: value.int64_param for name, value in response.parameters.items()},
         "outputs": [tensor],
     }
-    return json.dumps(body).encode()
+    return to_json(body, inf_nan_mode="constants")
 
 
 def plain(message: Message) -> dict[str, Any]:
