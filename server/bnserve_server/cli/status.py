@@ -48,8 +48,8 @@ def require_server(client: "Client") -> None:
     while True:
         try:
             _is_serving(client.connection.endpoint, _START_SECONDS)
-        except Unavailable:
-            if time.monotonic() > deadline:
+        except Unavailable as error:
+            if time.monotonic() > deadline or "handshake" in str(error):  # Waiting mends no TLS.
                 raise
             time.sleep(_PAUSE_SECONDS)
         except Error:  # The server is slow, or a proxy hides its health. The command will tell.

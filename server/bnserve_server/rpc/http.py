@@ -35,7 +35,7 @@ _STATUSES = {
 }
 _TOO_LARGE = ("MAX_MESSAGE_BYTES", "MAX_TENSOR_BYTES")
 _PARSED_BYTES = 64
-"""The most memory that a byte of JSON takes once it is parsed, which deeply nested arrays approach."""
+"""The most memory that a byte of JSON takes once parsed, which deeply nested arrays approach."""
 _FORMATTED_BYTES = 96
 """The memory for one element of y in JSON: a Python float, its text, and the copies of that."""
 _WRITE_BYTES = 256 << 10
@@ -205,7 +205,8 @@ class _Request:
         try:
             async for chunk in request.content.iter_any():
                 self._admission.check_size(nbytes := nbytes + len(chunk))
-                await call.reserve(2 * len(chunk))  # The chunk, and its place in the whole.
+                # The chunk, its place in the whole, and the objects that hold it.
+                await call.reserve(2 * len(chunk) + 256)
                 chunks.append(np.frombuffer(chunk, np.uint8))
         except web.RequestPayloadError:
             raise invalid("the body", "valid HTTP", "broken chunks") from None
