@@ -53,7 +53,8 @@ class CallReporter:
         metrics.handled[*labels, CODE_LABELS[code]] += count
         metrics.handling.observe(labels, seconds, count)
         for phase in record.phases:
-            phase.end(now)
+            if not phase.ended:
+                phase.end(now)
         is_stream = labels[2] == "Stream"  # It ends when its client goes, however late that is.
         has_failed = error.reason not in _ROUTINE if error else not (is_answered or is_stream)
         if self._exists(record.model):
