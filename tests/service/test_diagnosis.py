@@ -7,6 +7,7 @@ import json
 import logging
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +22,7 @@ import bnserve
 from bnserve_protos import v1 as pb
 from bnserve_protos.inference import open_inference_pb2 as oip
 from bnserve_server.config import Config
-from bnserve_server.observability import calls
+from bnserve_server.observability import calls, tracing
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.observability.records import CallRecord
 from bnserve_server.observability.series import Histogram
@@ -54,9 +55,8 @@ def server(tmp_path_factory, collector):
         "OTEL_BSP_SCHEDULE_DELAY": "20",
         "OTEL_TRACES_SAMPLER": "parentbased_always_off",
     }
-    with ServerProcess(
-        folder, env=env, token_file=tokens, slow_call_seconds=SLOW, http="127.0.0.1:0"
-    ) as process:
+    options = {"token_file": tokens, "slow_call_seconds": SLOW, "http": "127.0.0.1:0"}
+    with ServerProcess(folder, env=env, **options) as process:
         yield process
         assert [event for event in process.events() if event["level"] == "error"] == []
 
@@ -262,6 +262,8 @@ def test_an_http_request_continues_its_trace(server, client, collector, model):
         "kernel",
         "send",
     }
+    counted = {"model": model, "grpc_method": "ModelInfer"}
+    assert server.metric("bnserve_model_call_seconds_count", **counted) == 1
 
 
 def test_a_generated_clients_trace_continues_through_its_headers(server, client, collector, model):
@@ -285,13 +287,24 @@ def test_a_generated_clients_trace_continues_through_its_headers(server, client,
     assert found["ModelInfer"]["bnserve.request_id"] == "r1"
 
 
+def test_a_failures_line_has_the_time_that_the_store_took(server, client, model):
+    with pytest.raises(bnserve.NotFound):
+        client.session(model)
+    [line] = [line for line in server.events("call failed") if line["model"] == model]
+    assert 0 < line["read_seconds"] < line["seconds"]
+
+
 def reporter(**options):
     config = Config(**options)
     return calls.CallReporter(config, Metrics(config), lambda model: False)
 
 
+def new_record():
+    return CallRecord(Histogram("phases", ""), ("unary", "service", "Method"), "ipv6:%5B::1%5D:5")
+
+
 def finish_a_call(reporter):
-    record = CallRecord(Histogram("phases", ""), ("unary", "service", "Method"), "ipv6:%5B::1%5D:5")
+    record = new_record()
     record.set_traces([{}])
     reporter.finish(record, is_answered=True)
 
@@ -303,6 +316,32 @@ def test_spans_go_over_grpc_too_and_the_last_leave_at_shutdown(collector, monkey
     traced.close()
     [call] = [call for call in collector.spans if call.name == "service/Method"]
     assert attributes(call)["bnserve.peer"] == "[::1]:5"
+
+
+def test_a_collector_that_hangs_holds_up_neither_calls_nor_the_shutdown(collector, monkeypatch):
+    asked, woken, answered = threading.Event(), threading.Event(), threading.Event()
+    monkeypatch.setattr(collector, "Export", lambda _: (asked.set(), woken.wait(5), answered.set()))
+    monkeypatch.setattr(tracing, "_LAST_EXPORT_SECONDS", 0.01)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.http_url)
+    finish_a_call(traced := reporter())
+    traced.close()
+    assert asked.wait(10) and not answered.is_set()
+    woken.set()
+
+
+def test_a_protocol_that_is_not_spoken_is_refused_by_name(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.http_url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+    with pytest.raises(bnserve.InvalidArgument, match=r"OTEL_ variables.*not 'http/json'"):
+        reporter()
+
+
+def test_a_bug_is_logged_with_its_traceback_and_its_caller_learns_nothing_of_it(caplog):
+    bug = KeyError("private")
+    error = reporter().fail(new_record(), bug)
+    [line] = caplog.records
+    assert (line.levelname, line.exc_info[1], line.fields["code"]) == ("ERROR", bug, "INTERNAL")
+    assert "private" not in str(error)
 
 
 @pytest.mark.parametrize(

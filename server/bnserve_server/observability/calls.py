@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from bnserve_kernels.errors import Error, ResourceExhausted
+from bnserve_kernels.errors import Error, InvalidArgument, ResourceExhausted
 from bnserve_protos.wire.errors import INPUT_GONE, code_of
 from bnserve_server.config import Config
 from bnserve_server.observability.logs import log
@@ -121,5 +121,7 @@ def _configured_tracer() -> "Tracer | None":
         # Some clusters give these variables to every pod, so they must not stop the server.
         log(logging.WARNING, "tracing is off", cause=error, advice="install bnserve[tracing]")
         return None
+    except ValueError as error:
+        raise InvalidArgument(f"cannot set up tracing from the OTEL_ variables: {error}") from None
     log(logging.INFO, "tracing", exporters=",".join(names))
     return tracer

@@ -1,6 +1,7 @@
 """OpenTelemetry spans. This module needs the `tracing` extra, and is imported only for tracing."""
 
 import os
+import threading
 import time
 from importlib.metadata import entry_points
 from time import perf_counter
@@ -11,12 +12,12 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from bnserve_kernels.errors import InvalidArgument
 from bnserve_server.observability.records import CallRecord, Headers
 
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _MOST_PHASE_SPANS = 64
 """A tensor that is normalized row by row passes through two phases for each chunk."""
+_LAST_EXPORT_SECONDS = 2.0
 
 
 class Tracer:
@@ -64,8 +65,10 @@ class Tracer:
         return trace.format_trace_id(caller.trace_id) if caller.is_valid else ""
 
     def close(self) -> None:
-        """Export the spans that are still waiting."""
-        self._provider.shutdown()
+        """Export the spans that are left. The SDK alone would give a dead collector 30 s."""
+        last_export = threading.Thread(target=self._provider.shutdown, daemon=True)
+        last_export.start()
+        last_export.join(_LAST_EXPORT_SECONDS)
 
 
 def _exporter(name: str) -> SpanExporter:
@@ -77,9 +80,7 @@ def _exporter(name: str) -> SpanExporter:
             or "http/protobuf"
         )
         if not (name := _OTLP.get(protocol.strip().lower(), "")):
-            raise InvalidArgument(
-                f"OTEL_EXPORTER_OTLP_PROTOCOL: expected http/protobuf or grpc, got {protocol!r}"
-            )
+            raise ValueError(f"the protocol must be http/protobuf or grpc, not {protocol!r}")
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
         exporter: SpanExporter = entry.load()()
         return exporter
