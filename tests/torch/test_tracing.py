@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from bnserve.torch import exported
 from tests.torch.nets import assert_stored, checkpoint_of, conv_net, images, train, values_of
 
 
@@ -100,6 +101,17 @@ def test_batches_of_an_exported_program_count_once_and_erase_no_others(
     for net in local_pair:
         net[4].running_var.zero_(), net[4].num_batches_tracked.add_(1)
         net(x)
+    assert_stored(stored(), plain)
+
+
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+def test_a_program_still_exports_and_trains_if_dynamo_ignores_our_mark(
+    local_pair, stored, monkeypatch
+):
+    monkeypatch.delattr(exported.note_export, "_dynamo_marked_constant")
+    plain, served = local_pair
+    program = torch.export.export(served, (images(torch.float32),), strict=True).module()
+    train(plain, program), train(plain, served)
     assert_stored(stored(), plain)
 
 
