@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bnserve import Client, GradientSums, Moments, Settings, State, UpdateWarning
+from bnserve import Client, GradientSums, Moments, Settings, UpdateWarning
 from bnserve.ops.operands import floats, narrowed, parameter_dtype, shaped
 from bnserve_kernels import checks, running
 from bnserve_kernels.arrays import Array, Shape, TensorLike, Vector, as_array
@@ -252,7 +252,7 @@ def _update(mean: Array, var: Array, settings: Settings, batch: Moments) -> None
     start = running.initial(settings.channels)
     start.mean, start.variance = mean.astype(np.float64), var.astype(np.float64)
     state = running.update(start, settings, batch)
-    if isinstance(state, State):
+    if isinstance(state, running.State):
         new = narrowed(state.mean, mean.dtype), narrowed(state.variance, var.dtype)
         if all(np.isfinite(vector).all() for vector in new):
             mean[:], var[:] = new
