@@ -118,7 +118,8 @@ class Worker:
         tensors = {f"{n}.{_KEYS[k]}": v for n, fields in layers.items() for k, v in fields.items()}
         safetensors.numpy.save_file(tensors, path := self._folder / f"{self._name}.safetensors")
         self._retry_while_full(self._model.load, path, convention="onnx", **self._id_or_not(id))
-        self._wrote_model(id, layers)
+        # The file has no count, so the session's no longer applies.
+        self._wrote_model(id, {name: fields | {"count": 0} for name, fields in layers.items()})
 
     def snapshot_and_restore(self, bn, id):
         self._retry_while_full(self._model.snapshot, id, request_id=id)

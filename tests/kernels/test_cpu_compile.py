@@ -80,7 +80,7 @@ def test_the_cache_follows_the_formulas_and_is_not_needed(tmp_path):
 def test_a_cache_file_with_a_block_of_zeros_is_compiled_again(tmp_path):
     load("cpu").warm()
     folder = shutil.copytree(cache_folder(), tmp_path / "bnserve" / cache_folder().name)
-    file = min(folder.glob("*.nbc"), key=lambda file: file.stat().st_size)
+    file = min(folder.glob("*.cpu.reduce.*.nbc"), key=lambda file: file.stat().st_size)
     whole = file.read_bytes()
     for start_at in reversed(range(0, len(whole), 4096)):
         file.write_bytes(whole[:start_at] + bytes(4096) + whole[start_at + 4096 :])
