@@ -93,6 +93,14 @@ def test_calls_are_counted_by_method_type_and_code_as_go_spells_it(server, clien
     wait_until(lambda: (count("bidi_stream", "NotFound"), count("unary", "NotFound")) == (1, 2))
 
 
+def test_repeated_inferences_count_for_their_model_like_the_first(server, client, model):
+    bn, labels = client.session(model, channels=2), {"model": model, "grpc_method": "Forward"}
+    bn.observe(X)
+    for _ in range(10):
+        bn.forward(X)
+    wait_until(lambda: server.metric("bnserve_model_call_seconds_count", **labels) == 10)
+
+
 def test_updates_are_counted_with_the_reason_for_each_skip(server, client, model):
     bn, began = client.session(model, channels=2), time.time()
     replays = server.metric("bnserve_replays_total")

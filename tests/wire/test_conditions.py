@@ -156,6 +156,7 @@ def test_a_repeated_inference_hears_heartbeats_while_the_store_is_slow(embed, mo
     with raw.channel(server) as channel, raw.RawStream(channel) as caller:
         caller.ask(pb.Call(open={"heartbeat": True}))
         assert caller.ask(pb.Call(id=1, forward=forward)).HasField("forward")
+        monkeypatch.setattr(Sessions, "fresh", lambda sessions, ref: None)
         monkeypatch.setattr(Sessions, "find", find_slowly)
         caller.send(pb.Call(id=2, forward=forward))
         assert all(next(caller.rpc).heartbeat for _ in range(2))

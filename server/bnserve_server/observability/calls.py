@@ -14,6 +14,7 @@ from bnserve_server.config import Config
 from bnserve_server.observability.logs import log
 from bnserve_server.observability.metrics import CODE_LABELS, Metrics
 from bnserve_server.observability.records import CallRecord
+from bnserve_server.observability.series import Labels
 
 if TYPE_CHECKING:
     from bnserve_server.observability.tracing import Tracer
@@ -30,6 +31,8 @@ class CallReporter:
 
     def __init__(self, config: Config, metrics: Metrics, exists: Callable[[str], bool]) -> None:
         self.tracer = _configured_tracer()
+        self.unremarkable_seconds = -1.0 if self.tracer else config.slow_call_seconds
+        """For a call that succeeds within this time, `count` does all that `finish` would."""
         self._metrics, self._exists, self._slow = metrics, exists, config.slow_call_seconds
         self._second = self._slow_lines = self._omitted = 0
 
@@ -50,18 +53,13 @@ class CallReporter:
         now = perf_counter()
         seconds = now - record.began
         code = _CANCELLED if not is_answered else code_of(error) if error else _OK
-        metrics.handled[*labels, CODE_LABELS[code]] += count
-        metrics.handling.observe(labels, seconds, count)
+        model = self.count(labels, record.model, CODE_LABELS[code], seconds, count)
         for phase in record.phases:
-            if not phase.ended:
-                phase.end(now)
+            phase.end(now)
         is_stream = labels[2] == "Stream"  # It ends when its client goes, however late that is.
         has_failed = error.reason not in _ROUTINE if error else not (is_answered or is_stream)
-        if self._exists(record.model):
-            (model,) = metrics.model_labels.use((record.model,))
-            metrics.model_calls.observe((model, labels[2]), seconds, count)
-            if has_failed:
-                metrics.model_errors[model, CODE_LABELS[code]] += count
+        if has_failed and model:
+            metrics.model_errors[model, CODE_LABELS[code]] += count
         if has_failed:
             (caller,) = metrics.caller_labels.use((record.client,))
             metrics.caller_errors[caller, CODE_LABELS[code]] += count
@@ -70,6 +68,17 @@ class CallReporter:
         if self.tracer and not is_stream:
             for headers in record.traces:
                 self.tracer.export(record, headers, code)
+
+    def count(self, labels: Labels, model: str, code: str, seconds: float, count: int) -> str:
+        """Count finished calls and their time. Return their model's label, if they have one."""
+        metrics = self._metrics
+        metrics.handled[*labels, code] += count
+        metrics.handling.observe(labels, seconds, count)
+        if not self._exists(model):
+            return ""
+        (model,) = metrics.model_labels.use((model,))
+        metrics.model_calls.observe((model, labels[2]), seconds, count)
+        return model
 
     def close(self) -> None:
         if self.tracer:

@@ -45,7 +45,7 @@ class Phase:
 
 
 class CallRecord:
-    """What is known of one call. Making one makes it the current call of this task.
+    """What is known of one call.
 
     Timers and tasks inherit the current call, so a record must hold no tensor.
     """
@@ -63,7 +63,9 @@ class CallRecord:
         "traces",
     )
 
-    def __init__(self, phases: Histogram, labels: Labels, peer: str, caller: str = "") -> None:
+    def __init__(
+        self, phases: Histogram, labels: Labels, peer: str, caller: str = "", began: float = 0.0
+    ) -> None:
         self._histogram = phases
         self.labels = labels
         """(type, service, method)."""
@@ -73,7 +75,10 @@ class CallRecord:
         self.phases: list[Phase] = []
         self.traces: Sequence[Headers] = ()
         """With tracing on, the headers of each call that the record stands for."""
-        self.began = perf_counter()
+        self.began = began or perf_counter()
+
+    def make_current(self) -> None:
+        """Make this the call that the running task serves, as will the tasks that it starts."""
         _current.set(self)
 
     @property

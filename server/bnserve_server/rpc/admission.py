@@ -63,6 +63,7 @@ class Admission:
         """Admit and report a request of any transport. Return its client's error, if any."""
         config, metrics, calls = self.services.config, self.services.metrics, self.services.calls
         record, is_answered = CallRecord(metrics.phases, labels, peer), False
+        record.make_current()
         if calls.tracer:
             record.set_traces([headers()])
         metrics.started[labels] += 1

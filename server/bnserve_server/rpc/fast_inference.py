@@ -22,11 +22,12 @@ from bnserve_protos.wire.values import Record
 from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.handlers import inputs
-from bnserve_server.observability import records
-from bnserve_server.observability.records import KERNEL, RECEIVE, SEND, CallRecord
+from bnserve_server.observability.records import KERNEL, RECEIVE, SEND
+from bnserve_server.rpc.methods import BATCH_NORM
 from bnserve_server.rpc.stream_call import StreamState
 from bnserve_server.services import Services
 
+_LABELS = "bidi_stream", BATCH_NORM, "Forward"
 _PLAIN = ["x", "session", "known_version"]
 _MOST_BYTES = 1 << 20
 """The largest x that takes this path. Beyond it the general path's own cost no longer shows."""
@@ -54,14 +55,16 @@ class FastInference:
         self._services = services
         self._templates: dict[bytes, _Template] = {}
         """Keyed by the serialized request without the elements of x."""
+        self._kernel_began = 0.0
+        """When the latest kernel started."""
 
-    async def learn(
+    def learn(
         self, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
     ) -> None:
         """Remember an inference that the general path has answered, if it is a plain one."""
         if response.HasField("statistics") or [f.name for f, _ in request.ListFields()] != _PLAIN:
             return
-        if (session := await self._session(request)) is None:
+        if (session := self._session(request)) is None:
             return
         try:
             x = inputs.Input(self._services, call, request, session)
@@ -95,21 +98,22 @@ class FastInference:
         self, stream: StreamState, caller: Caller, calls: Sequence[pb.Call], start: int
     ) -> int:
         """Answer calls from `start` on that repeat a known inference, and return how many."""
-        record, request = records.current(), calls[start].forward
+        began, request = perf_counter(), calls[start].forward
         key, data = _split(request)
         template = self._templates.get(key)
         if not (template and template.is_inline == bool(data) and caller.scope.has(template.model)):
             return 0
-        session = await self._session(request)
+        session = self._session(request)
         if not (session and session.id == template.session_id):
             return 0
         run: list[bytes] = _run_of(calls, start, key, template.nbytes) if data else [data]
         reserved = 4 * template.nbytes * len(run)
         if not (run and self._services.budget.try_reserve(reserved)):
             return 0
+        answered = calls[start : start + len(run)]
         try:
             if data:
-                part = self._inline(template, session, calls[start : start + len(run)], run)
+                part = self._inline(template, session, answered, run)
             else:
                 part = await self._attached(stream, template, session, calls, start)
         except BaseException:
@@ -118,23 +122,18 @@ class FastInference:
         if not part:
             self._services.budget.release(reserved)
             return 0
-        record.set_model(session.model)
-        if record.traces:
-            others = calls[start + 1 : start + len(run)]
-            record.set_traces([*record.traces, *(stream.trace_of(call) for call in others)])
-        record.begin(SEND)
-        self._services.metrics.started[record.labels] += len(run)
-        on_done = functools.partial(self._finish, record, len(run), reserved)
+        self._services.metrics.started[_LABELS] += len(run)
+        times = began, self._kernel_began, perf_counter()
+        on_done = functools.partial(
+            self._finish, stream, caller, session.model, answered, reserved, times
+        )
         stream.outbox.add(part, None, on_done, flush=start + len(run) == len(calls))
         return len(run)
 
-    async def _session(self, request: pb.ForwardRequest) -> Record | None:
-        """Return the request's session if that is still at the version that the client knows."""
-        try:
-            session = await self._services.sessions.get(request.session)
-        except Error:
-            return None  # The general path reports it.
-        return session if session.state.version == request.known_version else None
+    def _session(self, request: pb.ForwardRequest) -> Record | None:
+        """Return the request's session if that is cached at the version that the client knows."""
+        session = self._services.sessions.fresh(request.session)
+        return session if session and session.state.version == request.known_version else None
 
     def _inline(
         self, template: _Template, session: Record, calls: Sequence[pb.Call], run: list[bytes]
@@ -166,8 +165,7 @@ class FastInference:
             if call.HasField("output") or at + 1 < len(calls) or stream.inbox.chunk_left != size:
                 return b""
             x = y = self._services.budget.buffers.take(size)
-            with records.phase(RECEIVE):
-                await stream.inbox.read_chunk(x.data)
+            await stream.inbox.read_chunk(x.data)
             self._normalize(template, session, x, y)
             head = pb.StreamResponse(chunk_id=call.id, attachment_size=size)
             stream.outbox.add(head.SerializeToString(), y.data)
@@ -190,14 +188,14 @@ class FastInference:
 
     def _infer(self, session: Record, x: Array, outer: int, out: Array | None) -> Array:
         """Normalize small batches, held as (batches·outer, channels, inner)."""
-        phase, drift = records.phase(KERNEL), self._services.drift
+        self._kernel_began, drift = perf_counter(), self._services.drift
         state, settings = session.state, session.settings
         if drift.is_due(session):
             batch = reshaped(kernels.moments(x[:outer]), settings.channels)
-            drift.record(session, batch, perf_counter() - phase.began)
+            drift.record(session, batch, perf_counter() - self._kernel_began)
         vectors = state.mean, state.variance, state.scale, state.bias
         mean, variance, scale, bias = vectors if state.mean.ndim == 1 else map(np.ravel, vectors)
-        y = kernels.forward(
+        return kernels.forward(
             x,
             mean=mean,
             variance=variance,
@@ -207,12 +205,32 @@ class FastInference:
             epsilon_outside=settings.epsilon_outside,
             out=out,
         ).y
-        phase.end()
-        return y
 
-    def _finish(self, record: CallRecord, count: int, reserved: int, sent: bool) -> None:
-        self._services.budget.release(reserved)
-        self._services.calls.finish(record, sent, count)
+    def _finish(
+        self,
+        stream: StreamState,
+        caller: Caller,
+        model: str,
+        calls: Sequence[pb.Call],
+        reserved: int,
+        times: tuple[float, float, float],
+        sent: bool,
+    ) -> None:
+        """Report the calls. A record costs a few percent, so only a log or a span gets one."""
+        services, now, (began, received, ready) = self._services, perf_counter(), times
+        services.budget.release(reserved)
+        if sent and now - began <= services.calls.unremarkable_seconds:
+            services.calls.count(_LABELS, model, "OK", now - began, len(calls))
+            services.metrics.phases.observe(KERNEL, ready - received)
+            services.metrics.phases.observe(SEND, now - ready)
+            return
+        record = stream.new_record(_LABELS, caller, calls, began)
+        record.set_model(model)
+        if any(not place.HasField("shared_offset") for place in calls[0].attachments):
+            record.begin(RECEIVE, began).end(received)
+        record.begin(KERNEL, received).end(ready)
+        record.begin(SEND, ready)
+        services.calls.finish(record, sent, len(calls))
 
 
 def _split(request: pb.ForwardRequest) -> tuple[bytes, bytes]:

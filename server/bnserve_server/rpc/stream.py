@@ -15,7 +15,6 @@ from bnserve_server.callers import Caller
 from bnserve_server.handlers.writing import BYTES_A_CHANNEL
 from bnserve_server.observability import records
 from bnserve_server.observability.calls import as_error
-from bnserve_server.observability.records import CallRecord
 from bnserve_server.rpc.admission import Admission, Context, shutting_down
 from bnserve_server.rpc.channels import DISCONNECTED, DirectChannel, GrpcChannel, Watchdog
 from bnserve_server.rpc.direct import DirectListener
@@ -112,7 +111,6 @@ class Stream:
                 self._is_starting = True
                 if self._wants_heartbeat and self._heartbeat is None:
                     self._heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._send_beat)
-                record = self._new_record(call, field)
                 is_repeat = field == "forward" and call.forward.HasField("known_version")
                 if is_repeat and (
                     count := await self._fast.answer(state, self._caller, calls, started)
@@ -120,9 +118,9 @@ class Stream:
                     started += count
                 else:
                     started += 1
-                    reply = await self._start(record, call, field, is_last=started == len(calls))
+                    reply = await self._start(call, field, is_last=started == len(calls))
                     if is_repeat and reply.message.HasField("forward"):
-                        await self._fast.learn(reply.call, call.forward, reply.message.forward)
+                        self._fast.learn(reply.call, call.forward, reply.message.forward)
                 self._is_starting = False
                 if started < len(calls):
                     await self._yield_to_others()
@@ -132,15 +130,6 @@ class Stream:
         while unanswered or outbox.unsent_bytes:
             await outbox.next_frame_sent()
         self._end(None)
-
-    def _new_record(self, call: pb.Call, field: str) -> CallRecord:
-        state, labels = self._state, _CALL_LABELS.get(field, LABELS)
-        record = CallRecord(
-            self._services.metrics.phases, labels, state.record.peer, self._caller.name
-        )
-        if state.record.traces:
-            record.set_traces([state.trace_of(call)])
-        return record
 
     async def _yield_to_others(self, is_due: bool = False) -> None:
         """Let other tasks run now and then, since buffered frames never make the reader wait."""
@@ -167,11 +156,11 @@ class Stream:
     def _count_sent(self) -> None:
         self._services.metrics.sent[LABELS] += 1
 
-    async def _start(
-        self, record: CallRecord, message: pb.Call, field: str, is_last: bool
-    ) -> Reply:
+    async def _start(self, message: pb.Call, field: str, is_last: bool) -> Reply:
         """Run a call's handler, and send its reply now or from a task that awaits the commit."""
         method, request = STREAM_METHODS.get(field), getattr(message, field, None)
+        record = self._state.new_record(_CALL_LABELS.get(field, LABELS), self._caller, [message])
+        record.make_current()
         call = StreamCall(self._state, message, is_last, self._caller)
         reply = Reply(self._state, call, record, message.id, is_counted=bool(method))
         try:

@@ -1,7 +1,7 @@
 """One call on a stream, and its reply."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from bnserve_server import limits
 from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
 from bnserve_server.observability import records
-from bnserve_server.observability.records import RECEIVE, SEND, CallRecord, Headers
+from bnserve_server.observability.records import RECEIVE, SEND, CallRecord
+from bnserve_server.observability.series import Labels
 from bnserve_server.rpc.inbox import Inbox
 from bnserve_server.rpc.outbox import Outbox
 from bnserve_server.rpc.shared_memory import SharedMemory
@@ -36,9 +37,15 @@ class StreamState(NamedTuple):
     record: CallRecord
     """That of the stream itself."""
 
-    def trace_of(self, call: pb.Call) -> Headers:
-        """Return what carries a call's trace, with tracing on: its own field, or the stream's."""
-        return dict(call.trace_context) or self.record.traces[0]
+    def new_record(
+        self, labels: Labels, caller: Caller, calls: Sequence[pb.Call], began: float = 0.0
+    ) -> CallRecord:
+        """Make the record of `calls`. One that names no trace belongs to that of the stream."""
+        phases, stream = self.services.metrics.phases, self.record
+        record = CallRecord(phases, labels, stream.peer, caller.name, began)
+        if stream.traces:
+            record.set_traces([dict(call.trace_context) or stream.traces[0] for call in calls])
+        return record
 
 
 class StreamCall(CallContext):

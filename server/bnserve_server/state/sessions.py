@@ -32,6 +32,10 @@ class Sessions:
         model, layer = ref.model, ref.layer or "default"
         return limits.name(self._config, "model", model), limits.name(self._config, "layer", layer)
 
+    def fresh(self, ref: pb.SessionRef) -> Record | None:
+        """Return the session that `ref` names, if that takes no read of the store."""
+        return self._cached(ref, self._freshness)
+
     async def find(self, ref: pb.SessionRef) -> Record | None:
         """Return the session of that name, whatever its id."""
         if session := self._cached(ref, self._freshness):
