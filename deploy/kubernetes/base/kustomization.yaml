@@ -10,4 +10,4 @@ labels:
     includeSelectors: true
 images:
   # The image that you built and pushed.
-  - {name: bnserve, newName: registry.example.com/bnserve, newTag: 0.1.0}
+  - {name: bnserve, newName: registry.example.com/bnserve, newTag: 0.2.0}

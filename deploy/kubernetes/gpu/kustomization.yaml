@@ -4,6 +4,6 @@ kind: Kustomization
 resources:
   - ../base
 images:
-  - {name: registry.example.com/bnserve, newTag: 0.1.0-cuda}
+  - {name: registry.example.com/bnserve, newTag: 0.2.0-cuda}
 patches:
   - path: deployment.yaml
