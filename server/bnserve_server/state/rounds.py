@@ -208,12 +208,13 @@ class _Rank(Generic[Shard, T]):
         return None
 
     def _finish(self, transaction: Transaction, everyone: list[Arrival]) -> T:
-        stored, channels = transaction.take_shards(self.key), self.session.settings.channels
+        stored, channels = transaction.shards(self.key), self.session.settings.channels
         shards = [
             self.shard if rank == self.arrival.rank else _decode(stored[rank], self.shard, channels)
             for rank in range(len(everyone))
         ]
         result, answer, details = self.conclude(transaction, functools.reduce(operator.add, shards))
+        transaction.end_round(self.key)  # Only now: a write that raises must have changed nothing.
         receipt = Receipt(b"".join(rank.digest for rank in everyone), answer, details)
         transaction.receipts.put(self.key, receipt, transaction.expires)
         self.stored_bytes = size_of(self.key, receipt)

@@ -178,10 +178,11 @@ class Transaction:
         sql = "UPDATE bnserve_ranks SET deadline = 0 WHERE round = ? AND rank = ?"
         self._execute(sql, [round, rank])
 
-    def take_shards(self, round: bytes) -> dict[int, bytes]:
-        found = self._execute("SELECT rank, shard FROM bnserve_ranks WHERE round = ?", [round])
+    def shards(self, round: bytes) -> dict[int, bytes]:
+        return dict(self._execute("SELECT rank, shard FROM bnserve_ranks WHERE round = ?", [round]))
+
+    def end_round(self, round: bytes) -> None:
         self._execute("DELETE FROM bnserve_ranks WHERE round = ?", [round])
-        return dict(found)
 
     def sweep(self) -> bool:
         """Delete some of what has expired, and say whether more is left."""
