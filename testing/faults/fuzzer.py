@@ -67,7 +67,7 @@ class _Fuzzer:
     def send_round(self):
         self._stream()
         requests = [_request(self._call()) for _ in range(_UNARY_AT_ONCE)]
-        for request in self._random.choices(mutations.inference_examples(), (1, 1, 6, 6), k=2):
+        for request in self._random.choices(mutations.inference_examples(), (1, 1, 1, 6, 6), k=2):
             mutations.mutate(request, self._random)
             requests.append(request)
         for request, future in [(request, self._send_unary(request)) for request in requests]:
