@@ -127,7 +127,7 @@ class Writer:
             str(min(by_tag)),
             str(max(by_tag)),
         )
-        command = [sys.executable, "-m", program.__name__, *arguments]
+        command = [sys.executable, "-X", "faulthandler", "-m", program.__name__, *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(command, cwd=ROOT, bufsize=0, **pipes) as process:
             pid = process.stdout.readline()
@@ -138,8 +138,8 @@ class Writer:
             try:
                 printed, said = process.communicate(timeout=150)
             except subprocess.TimeoutExpired:
-                os.kill(int(pid), signal.SIGKILL)
-                raise
+                os.kill(int(pid), signal.SIGABRT)  # It prints where each thread stands.
+                raise AssertionError(f"it hung: {process.communicate()[1].decode()}") from None
         for tag, informed, taken in map(bytes.split, printed.splitlines()):
             sample = by_tag[int(tag)]
             sample.informed, sample.taken = float(informed), float(taken)
