@@ -35,9 +35,14 @@ def gather(ending, address, model, first, last):
             print(f"the batches may not be stored: {error}", file=sys.stderr, flush=True)
         os._exit(0)
 
+    def interrupt(*_):
+        interrupts.append(KeyboardInterrupt())
+        raise interrupts[0]
+
+    interrupts = []
     bn, informed = open_session(address, model), time.monotonic()
     near = _held.enter_context(bn.local(flush_every=0.02 if ending == "SIGTERM" else math.inf))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, flush_and_leave)
     say(os.getpid())
     for tag in range(int(first), int(last) + 1):
@@ -45,6 +50,8 @@ def gather(ending, address, model, first, last):
         say(tag, informed, time.monotonic())
     while ending.startswith("SIG"):
         near.state()
+        if interrupts:  # Python drops an exception that is raised inside a finalizer or a callback.
+            raise interrupts[0]
     if ending == "exit":
         sys.exit(3)
     if ending == "raise":
