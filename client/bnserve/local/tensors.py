@@ -13,7 +13,6 @@ from bnserve.calls.forward import Keep, checked_keep
 from bnserve.calls.requests import resend_if_evicted
 from bnserve.calls.sessions import MOMENTS_ALONE, merge, observation
 from bnserve.local.handle import LocalHandle
-from bnserve.local.replica import View
 from bnserve.results import Result, Saved, Statistics, Sync, Update, warn_of
 from bnserve.transport.call import Plan
 from bnserve_kernels import checks, pooling, step
@@ -124,23 +123,19 @@ def _sample(near: LocalHandle, x: Array) -> Result | None:
     """`forward(x, update=True)` on one observation, in microseconds. None if x needs more."""
     replica = near.replica
     view = replica.view
-    record, settings, sample = view.record, view.record.settings, near.sample
-    if not near.buffers or view.state is None or view.refusal or replica.is_behind(view):
+    settings, sample = view.record.settings, near.sample
+    if not near.buffers or view.refusal or replica.is_behind(view):
         return None
-    if record.frozen or settings.averaging != "pooled" or x.size != view.added.mean.size:
+    if settings.averaging != "pooled" or x.size != view.added.mean.size:
         return None
     if not x.flags.c_contiguous or result_dtype(x.dtype).itemsize < 4:
         return None
     if sample is None or sample[0] is not settings or sample[1] != x.shape:
         near.sample = sample = settings, x.shape, settings.layout_for(x, None).axes
-    both = pooling.add(
-        view.state, settings, view.added, pooling.sample_moments(x, settings.channels)
-    )
-    if isinstance(both, str):
+    held = replica.add(pooling.sample_moments(x, settings.channels))
+    if not held or held[1]:
         return None
-    state, added = both
-    if not replica.swap(view, View(record, view.sent, added, view.batches + 1, state, None)):
-        return None
+    state = held[0]
     axes, dtype = sample[2], result_dtype(x.dtype)
     y, inv_std = pooling.normalize(
         pooling.as_rows(x), state, settings.epsilon, dtype, settings.epsilon_outside
