@@ -136,7 +136,7 @@ class RawStream:
 
     def shared_memory(self):
         if self._memory is None:
-            self._memory = shared_memory.attach(*self._redeem("unix"))
+            self._memory = shared_memory.Attached(*self._redeem("unix")).memory
         return self._memory
 
     def ending(self):

@@ -77,13 +77,13 @@ def test_a_tensor_is_exactly_its_bytes_or_is_refused(chance):
 def test_a_client_maps_only_shared_memory_that_is_sealed(tmp_path):
     with contextlib.closing(shared_memory.Segment(4096)) as segment:
         segment.memory[:2] = b"bn"
-        with shared_memory.attach(os.dup(segment.fd)) as memory:
+        with shared_memory.Attached(os.dup(segment.fd)).memory as memory:
             assert (len(memory), memory[:2]) == (4096, b"bn")
         with pytest.raises(PermissionError):
             os.ftruncate(segment.fd, 0)
     (file := tmp_path / "file").write_bytes(bytes(4096))
     with pytest.raises(OSError, match=r"not sealed|Invalid argument"):
-        shared_memory.attach(os.open(file, os.O_RDWR))
+        shared_memory.Attached(os.open(file, os.O_RDWR))
 
 
 def test_checkpoint_keys_give_their_layer_whatever_it_is_called(chance):

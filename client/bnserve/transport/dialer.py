@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import logging
-import mmap
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,8 @@ from typing import Any
 
 from bnserve.transport.endpoint import Endpoint
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import channel, shared_memory
+from bnserve_protos.wire import channel
+from bnserve_protos.wire.shared_memory import Attached
 from bnserve_protos.wire.sockets import UNIX_PREFIX
 
 _logger = logging.getLogger("bnserve")
@@ -22,7 +22,7 @@ _UNIX_SECONDS = 5.0
 _REDIAL_SECONDS = 600.0
 """How long a server's direct channel is not tried again once it has proved out of reach."""
 
-Dialled = tuple[socket.socket, mmap.mmap | None]
+Dialled = tuple[socket.socket, Attached | None]
 
 
 class Dialer:
@@ -105,9 +105,9 @@ def _with_deadline(sock: socket.socket, deadline: float) -> socket.socket:
     return sock
 
 
-def _receive_with_memory(sock: socket.socket, nbytes: int) -> tuple[bytes, mmap.mmap | None]:
+def _receive_with_memory(sock: socket.socket, nbytes: int) -> tuple[bytes, Attached | None]:
     data, descriptors, *_ = socket.recv_fds(sock, nbytes, 1)
     for fd in descriptors:
         with contextlib.suppress(OSError):  # The socket alone will do.
-            return data, shared_memory.attach(fd)
+            return data, Attached(fd)
     return data, None

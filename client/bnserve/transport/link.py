@@ -1,6 +1,7 @@
 """A link: one Stream RPC, which sends calls as frames and matches replies to them."""
 
 import contextlib
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -23,6 +24,8 @@ OPENING = 0
 _MAX_RELEASES = 2000
 _LONGEST_WAIT = 1.0
 _USE_DIRECT = pb.StreamRequest(use_direct=True).SerializeToString()
+
+_direct_links: set["Link"] = set()
 
 
 class Calls(NamedTuple):
@@ -96,11 +99,12 @@ class Link:
             has_waited = True
 
     def cancel(self) -> None:
-        if self.arena:
-            self.arena.close()
         self.channel.cancel()
+        if arena := self.arena:
+            arena.close()
 
     def close(self) -> None:
+        _direct_links.discard(self)
         self.channel.close()
         self._placements.clear()
         self._chunks.clear()
@@ -235,5 +239,16 @@ class Link:
             sock, memory = dialled
             self.channel = DirectChannel(sock, self._stream)
             self.arena = Arena(memory) if memory else None
+            _direct_links.add(self)
             self._stream.write(_USE_DIRECT)
         self.open_reply = reply.open
+
+
+def _cancel_links_before_fork() -> None:
+    """End the direct links, so that no array in their shared memory is shared with the child."""
+    for link in _direct_links.copy():
+        _direct_links.discard(link)
+        link.cancel()
+
+
+os.register_at_fork(before=_cancel_links_before_fork)

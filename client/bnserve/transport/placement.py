@@ -67,6 +67,11 @@ class Placement:
         shared = self._shared_output
         if shared is None:
             return self._arrived
+        if self._arena and self._call.out_bytes is None:
+            output = self._arena.hand_over(self._blocks[None], len(shared))
+            if output is not None:
+                del self._blocks[None]
+                return [output, *self._arrived]
         output = self._buffer(len(shared), is_output=True)
         if output is not shared:
             copy(output, shared)
@@ -97,10 +102,9 @@ class Placement:
         if out_bytes is not None and (offset := arena.offset_of(out_bytes)) is not None:
             self._shared_output = out_bytes
             return offset
-        if (block := self._blocks.get(reusable)) is None:
-            if (block := arena.reserve(nbytes)) is None:
-                return None
-            self._blocks[None] = block
+        if (block := self._blocks.pop(reusable, None) or arena.reserve(nbytes)) is None:
+            return None
+        self._blocks[None] = block
         self._shared_output = arena.bytes[block[0] : block[0] + nbytes]
         return block[0]
 
