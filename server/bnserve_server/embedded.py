@@ -46,6 +46,8 @@ def serve(
 @functools.cache
 def _loop() -> tuple[asyncio.AbstractEventLoop, int]:
     """Return the loop that all embedded servers share, as several would race for gRPC's poller."""
-    loop = asyncio.new_event_loop()
+    import uvloop
+
+    loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, name="bnserve-server", daemon=True).start()
     return loop, os.getpid()

@@ -17,7 +17,7 @@ from bnserve_server.observability.logs import log
 
 T = TypeVar("T")
 
-_INLINE_BYTES = 4 << 20
+INLINE_KERNEL_BYTES = 4 << 20
 """Up to this size a kernel takes about as long as the trip to another thread and back."""
 
 
@@ -45,7 +45,7 @@ class KernelExecutor:
 
     async def run(self, device: DeviceName, nbytes: int, kernel: Callable[[], T]) -> T:
         """Run `kernel`, which touches about `nbytes`."""
-        if device == "cpu" and nbytes <= _INLINE_BYTES:
+        if device == "cpu" and nbytes <= INLINE_KERNEL_BYTES:
             with records.phase(records.KERNEL):
                 return kernel()
         try:

@@ -1,6 +1,7 @@
 """Statistics, settings and sessions to messages and back."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -112,6 +113,12 @@ def choices_of(settings: Settings) -> Choices:
     return {name: value for name, value in fields if value is not None}
 
 
+@functools.lru_cache(4096)
+def _serialized(settings: Settings) -> bytes:
+    put_choices(message := pb.Settings(), choices_of(settings))
+    return message.SerializeToString()
+
+
 def take_settings(message: pb.Settings) -> Settings:
     """Read the complete settings that a server wrote."""
     fields = _settings_fields(message)
@@ -165,7 +172,7 @@ def put_summary(writer: Writer, message: pb.Session, record: Record) -> None:
     message.model, message.layer, message.id = record.model, record.layer, record.id
     message.frozen, message.written_at = record.frozen, record.written_at
     message.epoch, message.epsilon_assumed = record.epoch, record.epsilon_assumed
-    put_choices(message.settings, choices_of(record.settings))
+    message.settings.MergeFromString(_serialized(record.settings))
     put_count(writer, message.state.count, state.count)
     message.state.batches, message.state.version = state.batches, state.version
     message.state.primed = state.primed

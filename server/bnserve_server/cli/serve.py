@@ -31,6 +31,8 @@ def serve(
 
     import asyncio
 
+    import uvloop
+
     from bnserve_server import server
     from bnserve_server.observability import logs
 
@@ -57,7 +59,7 @@ def serve(
             resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most)
         )
     with errors_as_messages():
-        asyncio.run(run())
+        uvloop.run(run())
 
 
 def parse_size(text: str | int) -> int:

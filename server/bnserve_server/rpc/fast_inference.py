@@ -17,10 +17,11 @@ from bnserve_kernels.arrays import Array, DType
 from bnserve_kernels.errors import Error
 from bnserve_kernels.results import reshaped
 from bnserve_protos import v1 as pb
-from bnserve_protos.wire import frames
+from bnserve_protos.wire import frames, tensors
 from bnserve_protos.wire.values import Record
 from bnserve_server.callers import Caller
 from bnserve_server.context import CallContext
+from bnserve_server.executor import INLINE_KERNEL_BYTES
 from bnserve_server.handlers import inputs
 from bnserve_server.observability.records import KERNEL, RECEIVE, SEND
 from bnserve_server.rpc.methods import BATCH_NORM
@@ -30,7 +31,7 @@ from bnserve_server.services import Services
 _LABELS = "bidi_stream", BATCH_NORM, "Forward"
 _PLAIN = ["x", "session", "known_version"]
 _MOST_BYTES = 1 << 20
-"""The largest x that takes this path. Beyond it the general path's own cost no longer shows."""
+"""The largest x that takes this path inline or in a chunk. A larger one is answered by rows."""
 _MOST_TEMPLATES, _MOST_KEY_BYTES, _LONGEST_RUN = 4096, 2048, 256
 
 
@@ -62,6 +63,9 @@ class FastInference:
         self, call: CallContext, request: pb.ForwardRequest, response: pb.ForwardResponse
     ) -> None:
         """Remember an inference that the general path has answered, if it is a plain one."""
+        nbytes = tensors.described("x", request.x).nbytes
+        if not (0 < nbytes <= (INLINE_KERNEL_BYTES if call.is_shared(request.x) else _MOST_BYTES)):
+            return
         if response.HasField("statistics") or [f.name for f, _ in request.ListFields()] != _PLAIN:
             return
         if (session := self._session(request)) is None:
@@ -71,8 +75,7 @@ class FastInference:
         except Error:
             return  # Another session has taken the name meanwhile.
         spec, layout, (key, data) = x.spec, x.layout, _split(request)
-        is_small = 0 < spec.nbytes <= _MOST_BYTES and len(key) <= _MOST_KEY_BYTES
-        if x.is_rearranged or x.device != "cpu" or not is_small:
+        if x.is_rearranged or x.device != "cpu" or len(key) > _MOST_KEY_BYTES:
             return
         if len(self._templates) >= _MOST_TEMPLATES:
             self._templates.clear()
@@ -107,7 +110,7 @@ class FastInference:
         if not (session and session.id == template.session_id):
             return 0
         run: list[bytes] = _run_of(calls, start, key, template.nbytes) if data else [data]
-        reserved = 4 * template.nbytes * len(run)
+        reserved = template.nbytes * (4 * len(run) if data else 1)
         if not (run and self._services.budget.try_reserve(reserved)):
             return 0
         answered = calls[start : start + len(run)]

@@ -44,13 +44,15 @@ class Method:
     """The models that a request names, all of which must be in the caller's scope."""
     writes: Callable[[Any], bool]
     """Whether a request needs a read-write token."""
+    id_field: str
+    """The field of a request that holds its caller's id for it, if there is one."""
 
     def start(
         self, services: Services, call: CallContext, request: Any, response: Any
     ) -> Awaitable[Later]:
         """Note what the call is about, check the caller's rights, and run the handler."""
         caller, models = call.caller, self.models(request)
-        id = getattr(request, "request_id", "") or getattr(request, "id", "")
+        id = self.id_field and getattr(request, self.id_field)
         records.current().set_request(models[0] if models else "", id)
         if not caller.writable and self.writes(request):
             caller.require_write()
@@ -69,7 +71,8 @@ def _method(
 ) -> Method:
     messages = oip if service == _INFERENCE else pb
     request, response = getattr(messages, f"{name}Request"), getattr(messages, f"{name}Response")
-    return Method(service, name, request, response, handler, models, writes)
+    ids = [field for field in ("request_id", "id") if field in request.DESCRIPTOR.fields_by_name]
+    return Method(service, name, request, response, handler, models, writes, ids[0] if ids else "")
 
 
 def _always(request: Message) -> bool:

@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +16,7 @@ from bnserve_server.observability.logs import log
 from bnserve_server.observability.metrics import Metrics
 from bnserve_server.store.cache import Cache
 from bnserve_server.store.database import Database, Interrupted
+from bnserve_server.store.thread import DatabaseThread
 from bnserve_server.store.transaction import Key, Transaction, uncached
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class _Queue:
     """The waiting reads, or the waiting writes. Apart, a full disk or a lock fails no read."""
 
     database: Database
-    thread: ThreadPoolExecutor
+    thread: DatabaseThread
     is_writing: bool
     jobs: dict[asyncio.Future[Any], _Job] = field(default_factory=dict)
     """The unanswered jobs, oldest first. Some may be in a transaction."""
@@ -70,9 +70,9 @@ class Committer:
         self._overtaken: set[Key] = set()
         """Sessions that writes have published since the present read began."""
         self._is_closing = False
-        thread = ThreadPoolExecutor(1, "bnserve-store")
+        thread = DatabaseThread("bnserve-store")
         self._writes = _Queue(database, thread, is_writing=True)
-        thread = ThreadPoolExecutor(1, "bnserve-store-reads") if reader else thread
+        thread = DatabaseThread("bnserve-store-reads") if reader else thread
         self._reads = _Queue(reader or database, thread, is_writing=False)
         for queue in (self._reads, self._writes):
             # A job then has the other half of its time to find a new primary.
@@ -117,7 +117,7 @@ class Committer:
         for queue in queues:
             if queue.timer:
                 queue.timer.cancel()
-            queue.thread.shutdown()
+            queue.thread.close()
 
     def _submit(
         self,
@@ -173,12 +173,10 @@ class Committer:
 
     async def _run(self, queue: _Queue, group: list[_Job]) -> None:
         """Run a group in one transaction, update the cache, and answer its jobs."""
-        loop, began = asyncio.get_running_loop(), time.monotonic()
+        began = time.monotonic()
         if not queue.is_writing:
             self._overtaken.clear()
-        transaction, outcomes = await loop.run_in_executor(
-            queue.thread, self._transact, queue, group
-        )
+        transaction, outcomes = await queue.thread.run(lambda: self._transact(queue, group))
         self._note_outage(queue, "")
         queue.last_failure = ""
         self._metrics.lost_commits[()] = self.database.lost_commits
