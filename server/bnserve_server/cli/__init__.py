@@ -1,7 +1,9 @@
 """The `bnserve` command. Its modules import the client and the server only when a command runs."""
 
-import importlib.metadata
+import atexit
+import gc
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -21,6 +23,7 @@ app = typer.Typer(
         "token_normalize_func": str.strip,
     },
 )
+_BULKY = forward.forward, models.load, models.save, backups.backup, backups.recover
 app.command()(serve.serve)
 for command in (
     status.status,
@@ -43,11 +46,14 @@ for command in (
     backups.backup,
     backups.recover,
 ):
-    app.command()(remote(command))
+    # Moving to the direct channel takes longer than a few small calls do.
+    app.command()(remote(command, direct=command in _BULKY))
 
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
+        import importlib.metadata
+
         typer.echo(f"bnserve {importlib.metadata.version('bnserve')}")
         raise typer.Exit
 
@@ -65,6 +71,11 @@ def _options(
 
 
 def main() -> None:
+    # Imports are most of a command's time. Collecting among their objects, as they load and again
+    # at exit, took a third of it, and OpenBLAS would spin threads that nothing here needs.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any script.
     app(prog_name="bnserve")

@@ -31,7 +31,7 @@ _OPTIONS = [
 ]
 
 
-def remote(command: Callable[..., None]) -> Callable[..., None]:
+def remote(command: Callable[..., None], *, direct: bool) -> Callable[..., None]:
     """Wrap `command`, with the connection options in place of its first parameter, the client."""
 
     def run(
@@ -58,6 +58,7 @@ def remote(command: Callable[..., None]) -> Callable[..., None]:
                 token=client_token_file,
                 tls=security,
                 timeout=_TIMEOUT_SECONDS if timeout is None else timeout,
+                direct=direct,
                 insecure=insecure,
             ) as client,
         ):
