@@ -121,7 +121,9 @@ def test_certificates_are_replaced_with_no_restart(server, authority, trusted, f
 def test_a_key_that_is_not_the_certificates_stops_the_start(tmp_path):
     authority = Authority(tmp_path, "authority")
     files = {"tls_cert": authority.issue("one")[0], "tls_key": authority.issue("other")[1]}
-    with pytest.raises(bnserve.FailedPrecondition, match=r"TLS certificate.*mismatch"):
+    with pytest.raises(
+        bnserve.FailedPrecondition, match=r"TLS certificate.*\.key, as PEM.*mismatch"
+    ):
         bnserve_server.serve(tmp_path / "store", **files).__enter__()
 
 

@@ -162,11 +162,16 @@ class Certificates:
     ) -> tuple[ssl.SSLContext, Any]:
         # This also says what is wrong with a file, where gRPC says only that it could not bind.
         config, context = self._config, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(str(config.tls_cert), str(config.tls_key), password="")
         context.num_tickets = 0
-        if client_ca is not None:
-            context.load_verify_locations(str(config.tls_client_ca))
-            context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            wanted = f"a chain in {config.tls_cert} and its unencrypted key in {config.tls_key}"
+            context.load_cert_chain(str(config.tls_cert), str(config.tls_key), password="")
+            if client_ca is not None:
+                wanted = f"an authority's certificate in {config.tls_client_ca}"
+                context.load_verify_locations(str(config.tls_client_ca))
+                context.verify_mode = ssl.CERT_REQUIRED
+        except ssl.SSLError as error:
+            raise ValueError(f"expected {wanted}, as PEM: {error}") from None
         pairs, authority = [(pem(key), pem(cert))], client_ca and pem(client_ca)
         return context, grpc.ssl_server_certificate_configuration(pairs, authority)
 
