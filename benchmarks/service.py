@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import report
-from benchmarks.timing import geometric_mean
+from benchmarks.timing import geometric_mean, restart_with_warm_allocator
 
 SHAPES = [(1, 16, 8, 8), (8, 64, 8, 8), (4, 64, 56, 56), (32, 64, 56, 56), (128, 64, 57, 56)]
 TRANSPORTS = {
@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="of each contender's turn")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
+    restart_with_warm_allocator()
     Path("build").mkdir(exist_ok=True)
     print(report.hardware("grpcio", "torch"))
     panels = {}
