@@ -149,6 +149,50 @@ def nets(client: bnserve.Client, _: Path) -> str:
     return report.table(header, [*rows, ["Geometric mean", "", "", "", means[0], "", means[1]]])
 
 
+def gpu_nets(client: bnserve.Client, _: Path) -> str:
+    """Training steps and inferences on a GPU under bfloat16 autocast, in bursts of five."""
+
+    def burst(net: nn.Module, x: torch.Tensor) -> Call:
+        optimizer = torch.optim.SGD(net.parameters(), lr=1e-4)
+        labels = torch.randint(10, x.shape[:1], device="cuda")
+
+        def steps() -> None:
+            for _ in range(5):
+                with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(net.training):
+                    loss = nn.functional.cross_entropy(net(x), labels)
+                if net.training:
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+            torch.cuda.synchronize()
+
+        return steps
+
+    def row(name: str, batch: int, order: str) -> Row:
+        form = torch.channels_last if order == "NHWC" else torch.contiguous_format
+        plain, x = (
+            each.to("cuda", memory_format=form)
+            for each in (NETS[name](), torch.randn(batch, 3, 224, 224))
+        )
+        model = f"{name} {batch} {order}"
+        served = bnserve.torch.convert(copy.deepcopy(plain), client, model, local=True)
+        torch.testing.assert_close(served(x), plain(x), rtol=5e-2, atol=5e-2)
+        found: Row = [name, batch, order]
+        for training in (True, False):
+            calls = {"plain": plain.train(training), "ours": served.train(training)}
+            bursts = {who: burst(net, x) for who, net in calls.items()}
+            seconds = timing.race(bursts, rounds=2, samples=2, sample_seconds=0)
+            found += (
+                report.duration(seconds["plain"] / 5),
+                f"{seconds['plain'] / seconds['ours']:.2f}×",
+            )
+        return found
+
+    chosen = itertools.product(("ResNet-18", "ResNet-50"), (16, 128), ("NCHW", "NHWC"))
+    header = ["Net", "Batch", "Order", "Plain step", "Speed", "Plain inference", "Speed"]
+    return report.table(header, itertools.starmap(row, chosen))
+
+
 def layers(client: bnserve.Client, folder: Path) -> str:
     """Forward and Backward through the torch layer, against the same two calls made directly."""
 
@@ -227,12 +271,16 @@ def compared(peer: float, ours: float) -> Row:
 
 
 PARTS = {"observations": observations, "nets": nets, "layers": layers, "sync": sync_round}
+GPU_PARTS = {"gpu": gpu_nets}
+"""These run only when they are named."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
-    parts = [PARTS[name] for name in parser.parse_args().parts or PARTS]
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS | GPU_PARTS)}"
+    )
+    parts = [(PARTS | GPU_PARTS)[name] for name in parser.parse_args().parts or PARTS]
     timing.restart_with_warm_allocator()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.manual_seed(0)

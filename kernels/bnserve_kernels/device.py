@@ -32,6 +32,9 @@ class Device(Protocol):
     def adopt(self, name: str, value: TensorLike) -> Buffer:
         """Return a view of a caller's tensor, which stays where it is."""
 
+    def holding(self, x: Buffer) -> "Device":
+        """Return the back end for a call on `x`: where there are several GPUs, that of x's."""
+
     def vector(self, name: str, value: TensorLike, channels: Shape) -> Buffer:
         """Check a caller's per-channel values, and return them as a job takes them."""
 
@@ -74,8 +77,9 @@ class Batch:
         mask: TensorLike | None,
         dy: TensorLike | None = None,
     ) -> None:
-        self.device = device = load(name)
+        device = load(name)
         x = device.adopt("x", x)
+        self.device = device = device.holding(x)
         shape, strides, dtype, dy_dtype = x.shape, x.strides, x.dtype, None
         if dy is not None:
             dy = device.adopt("dy", dy)

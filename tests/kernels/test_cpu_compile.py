@@ -98,6 +98,6 @@ def test_processes_that_start_together_compile_each_function_once(tmp_path):
         process.stdin.close()
     compiled = [name for process in processes for name in process.stdout.read().split()]
     assert [process.wait() for process in processes] == [0, 0, 0]
-    cached = [file.stem for file in tmp_path.rglob("*.nbc")]
+    cached = [file.stem.rpartition(".")[0] for file in tmp_path.rglob("*.nbc")]
     assert cached and all(name.startswith("bnserve_kernels.cpu.pooling.") for name in cached)
     assert [compiled.count(name) for name in cached] == [1] * len(cached)

@@ -41,6 +41,15 @@ def test_the_real_kernels_pass_on_the_simulator(marker):
     assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout[-4000:]
 
 
+def test_a_process_that_uses_only_the_second_gpu_leaves_the_first_alone():
+    script = (
+        "import numpy, bnserve_kernels as k; from bnserve_kernels.cuda import open_device, target;"
+        "k.moments(open_device(1).upload(numpy.ones((2, 1))), device='cuda');"
+        "print(target.api.opened)"
+    )
+    assert python("-c", script, NUMBA_ENABLE_CUDASIM="1").stdout == "{1}\n"
+
+
 @pytest.fixture
 def no_gpu_needed(monkeypatch):
     """Numba asks the GPU for its capability to type a device function, and then does not use it."""
@@ -54,6 +63,7 @@ def test_every_kernel_compiles_to_wide_loads_with_no_arrays_in_memory(capability
         kernel = entry(variant, THREADS)
         ptx = compiler.ptx(kernel, capability)
         assert ".target sm_{}{}".format(*capability) in ptx
+        assert ("griddepcontrol.wait" in ptx) == (capability == (9, 0))
         assert not re.search(r"\.local|\.func|\b(atom|red)\.", ptx)
         assert variant is None or ("cp.async.cg" in ptx and "st.global.v4.b32" in ptx)
         widths = re.findall(r"\.param \.\w(\d+)", ptx)

@@ -1,6 +1,7 @@
 """The CUDA back end's own behaviour. These run on a GPU, or from test_cuda.py on the simulator."""
 
 import concurrent.futures
+import copy
 import gc
 
 import numpy as np
@@ -145,7 +146,7 @@ def test_a_kept_x_with_dy_and_out_on_the_host_gives_numpy():
         ("x", {"typestr": ">f4"}, "x: expected dtype"),
         ("x", {"mask": object()}, "x: expected a plain array"),
         ("x", {"strides": (128, 32, 2)}, "x: expected elements aligned"),
-        ("x", {"data": (X.ctypes.data, False)}, "x: expected an array on the first visible GPU"),
+        ("x", {"data": (X.ctypes.data, False)}, "x: expected an array on a visible GPU"),
         ("out", {"shape": (6, 4, 4)}, "out: expected the shape of x"),
         ("out", {"typestr": "<i4"}, "out: expected dtype float32"),
     ],
@@ -162,6 +163,48 @@ def test_a_read_only_out_is_refused():
     out.__cuda_array_interface__["data"] = (out.memory.address, True)
     with pytest.raises(InvalidArgument, match="out: expected a writable array"):
         kernels.forward(X, out=out, device="cuda")
+
+
+def test_a_copy_of_an_array_keeps_its_memory():
+    alias = copy.copy(cuda.upload(X))
+    others = [cuda.upload(DY) for _ in range(3)]
+    assert same_bits(np.asarray(alias), X) and same_bits(np.asarray(others[0]), DY)
+
+
+@pytest.mark.parametrize("has_context", [False, True])
+def test_a_call_leaves_the_threads_current_context_as_it_was(has_context):
+    from bnserve_kernels.cuda.target import api
+
+    def call():
+        if has_context:
+            api.cuCtxPushCurrent(api.cuDevicePrimaryCtxRetain(api.cuDeviceGet(SIMULATED)[1])[1])
+        before = int(api.cuCtxGetCurrent()[1])
+        assert_forward(
+            kernels.forward(Foreign(X, lambda x: x[1:, ::2]), device="cuda").y, X[1:, ::2]
+        )
+        return before, int(api.cuCtxGetCurrent()[1])
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        before, after = thread.submit(call).result()
+    assert after == before and bool(before) == has_context
+
+
+def test_a_call_runs_on_the_gpu_that_holds_x():
+    try:
+        second = cuda.open_device(1)
+    except FailedPrecondition:
+        pytest.skip("needs two GPUs")
+    x, used = second.upload(X), cuda.memory_used()
+    for scale in (SCALE, second.upload(SCALE)):
+        result = kernels.forward(x, scale=scale, device="cuda")
+        assert result.y.gpu == result.mean.gpu == 1 and cuda.memory_used() <= used
+        assert_forward(result.y, X, scale=SCALE)
+    grads = kernels.backward(x, DY, result.mean, result.variance, device="cuda")
+    expected = reference.backward(X, DY, result.mean, result.variance)
+    reference.assert_within(grads.dx, expected.dx, expected.tolerance)
+    for name, value in (("scale", SCALE), ("out", X), ("mask", X > 0)):
+        with pytest.raises(InvalidArgument, match=f"{name}: expected GPU 1, where x is"):
+            kernels.forward(x, device="cuda", **{name: cuda.upload(value)})
 
 
 def test_memory_is_counted_until_it_is_dropped():

@@ -45,7 +45,7 @@ def schedule_of(device, x):
         return "mergers" if config.schedule.mergers else "no mergers"
     if config.schedule.lookahead:
         return "blocks prefetch"
-    if config.grid.together == 1:
+    if config.group == 1:
         return "one block for a strip"
     return "every block merges" if config.schedule.local else "blocks share the merging"
 
@@ -58,6 +58,20 @@ def test_each_schedule_matches_the_reference_and_its_own_moments(name, opened): 
     result, own = verify.forward(x, "cuda"), kernels.moments(x, device="cuda")
     assert same_bits(own.mean, result.mean) and same_bits(own.variance, result.variance)
     verify.backward(x, normal(x.shape, seed=1), own.mean, own.variance, "cuda")
+
+
+@pytest.mark.skipif(not SIMULATED, reason="tests/torch/test_cuda.py does this on a real GPU")
+@pytest.mark.parametrize(("name", "blocks"), list(zip(SCHEDULES, (1, 1, 2, 4, 1, 2), strict=True)))
+def test_a_part_of_the_gpu_gives_the_bits_of_the_whole(name, blocks, monkeypatch):
+    from bnserve_kernels.cuda import launch, target
+
+    x = normal(SCHEDULES[name][0], offset=100)
+    whole = kernels.forward(x, device="cuda")
+    launch.launch_for.cache_clear()
+    monkeypatch.setattr(target.api, "most_together", blocks)
+    part = kernels.forward(x, device="cuda")
+    launch.launch_for.cache_clear()
+    assert same_bits(part.y, whole.y) and same_bits(part.variance, whole.variance)
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)

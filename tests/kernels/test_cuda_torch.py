@@ -74,6 +74,19 @@ def test_a_repeated_call_on_another_stream_still_waits_for_it():
         assert (np.asarray(kernels.moments(x, device="cuda").mean) == 3).all()
 
 
+def test_a_changed_tensor_is_read_afresh_and_a_subclass_is_served():
+    x, scale = torch.randn(6, 4, 4, device="cuda"), torch.rand(4, device="cuda")
+    subclass = type("Subclass", (torch.Tensor,), {})
+    for change in (lambda: x, lambda: x.transpose_(1, 2), lambda: x[:3], x.double) * 2:
+        for tensor in (changed := change(), changed.as_subclass(subclass)):
+            y = torch.as_tensor(
+                kernels.forward(tensor, scale=scale, device="cuda").y, device="cuda"
+            )
+            torch.testing.assert_close(y, expected_y(changed, scale.double()).to(y.dtype))
+    with pytest.raises(InvalidArgument, match="scale: expected shape"):
+        kernels.forward(x, scale=scale[:3], device="cuda")
+
+
 @pytest.mark.parametrize("change", [torch.Tensor.to_sparse, torch.Tensor.cfloat])
 def test_a_tensor_that_the_kernels_cannot_read_is_refused(change):
     with pytest.raises(InvalidArgument, match="x: expected a strided tensor"):

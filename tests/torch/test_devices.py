@@ -147,5 +147,5 @@ def test_a_net_on_a_gpu_matches_its_twin_and_sends_no_activation_to_the_host(
 
 if __name__ == "__main__":
     # The simulated GPU's memory is the host's, so CPU tensors can stand in.
-    kernels.has_cuda_kernels, kernels._current_stream = lambda _: True, lambda _: 0
+    torch._C._cuda_getCurrentRawStream, kernels._is_capturing = lambda _: 0, lambda: False
     check_cuda_kernel("cpu")

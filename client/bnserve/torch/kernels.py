@@ -12,16 +12,19 @@ from bnserve.torch import internals
 from bnserve.torch.function import Gradients, has_memory
 from bnserve.torch.operators import Vectors
 from bnserve_kernels import cuda
-from bnserve_kernels.arrays import FLOAT64, FLOATS, Array, Shape
+from bnserve_kernels.arrays import FLOATS, Array, Shape
 from bnserve_kernels.cpu import layer
 from bnserve_kernels.cpu.jit import dlpack
-from bnserve_kernels.cuda.arguments import VECTOR_BYTES, kinds_of
+from bnserve_kernels.cuda.arguments import INPUTS, VECTOR_BYTES, kinds_of
 from bnserve_kernels.errors import FailedPrecondition
 from bnserve_kernels.job import FROZEN_GRADIENT, GRADIENT_SUMS, INPUT_GRADIENT, MOMENTS, NORMALIZE
 from bnserve_kernels.layout import Layout, layout_of
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in FLOATS}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_Dtypes = tuple[torch.dtype | None, ...]
+"""Those of weight, bias, mean and variance."""
+_is_capturing = torch.cuda.is_current_stream_capturing
 
 
 def kernel_for(x: Tensor, training: bool) -> "CpuKernel | CudaKernel | None":
@@ -39,16 +42,14 @@ def dense(x: Tensor) -> Tensor:
 
 
 def has_cuda_kernels(device: torch.device) -> bool:
-    """Say whether our CUDA kernels can run on `device`. They serve only the first visible GPU."""
-    if device.type != "cuda" or device.index != 0 or torch.cuda.current_device() != 0:
-        return False
-    return _can_open_cuda()
+    """Say whether our CUDA kernels can run on `device`."""
+    return device.type == "cuda" and _can_open_cuda(device.index)
 
 
 @functools.cache
-def _can_open_cuda() -> bool:
+def _can_open_cuda(gpu: int) -> bool:
     try:
-        cuda.open_device()
+        cuda.open_device(gpu)
     except FailedPrecondition:
         return False
     return True
@@ -120,23 +121,28 @@ class CudaKernel:
     is_synced = False
 
     def __init__(self, layout: Layout, strides: Shape, device: torch.device) -> None:
+        from bnserve_kernels.cuda.array import torch_streams  # It needs the `cuda` extra.
+
         self._layout, self._strides, self._device = layout, strides, device
-        self._count = layout.outer * layout.inner
+        self._form = layout.shape, strides, getattr(torch, layout.dtype.name), device
+        self._count, self._gpu = layout.outer * layout.inner, device.index or 0
+        self._current_stream = torch_streams(torch)
 
     def forward(
         self, x: Tensor, vectors: Vectors, epsilon: float
     ) -> tuple[Tensor, Tensor, int] | None:
-        layout, (mean, variance) = self._layout, vectors[2:]
-        form = x.shape, x.stride(), _DTYPES.get(x.dtype), x.device
-        if form != (layout.shape, self._strides, layout.dtype, self._device):
+        if not has_memory(x) or (x.shape, x.stride(), x.dtype, x.device) != self._form:
             return None
-        if not (all(map(self._can_read, vectors)) and has_memory(x) and has_cuda_kernels(x.device)):
+        if not all(map(self._can_read, vectors)):
             return None
-        x, y = _arranged(x, self._strides), empty_like(x)
+        x, y, (mean, variance) = _arranged(x, self._strides), empty_like(x), vectors[2:]
+        inputs = INPUTS.pack(0, x.data_ptr(), 0, *map(_address, vectors), 0, 0, 0)
+        dtypes = tuple([None if vector is None else vector.dtype for vector in vectors])
         if mean is None or variance is None:
-            return y, self._launch(MOMENTS | NORMALIZE, y, x, None, vectors, epsilon), self._count
-        self._launch(NORMALIZE, y, x, None, vectors, epsilon)
-        return y, torch.stack((mean, variance)), self._count
+            return y, self._launch(MOMENTS | NORMALIZE, y, inputs, dtypes, epsilon), self._count
+        self._launch(NORMALIZE, y, inputs, dtypes, epsilon)
+        # Only a Backward reads these, and the buffers may change before it.
+        return y, torch.stack((mean, variance)) if torch.is_grad_enabled() else mean, self._count
 
     def backward(
         self,
@@ -153,10 +159,12 @@ class CudaKernel:
         x, dy = _arranged(x, self._strides), _arranged(dy, self._strides)
         dx = empty_like(x)
         operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
-        vectors = weight, None, statistics[0], statistics[1]
-        sums = self._launch(operation, dx, x, dy, vectors, epsilon)
-        dweight, dbias = sums[:2] if weight is None else sums[:2].to(weight.dtype)
-        return dx, None if weight is None else dweight, None if bias is None else dbias
+        mean, kind = statistics.data_ptr(), statistics.dtype
+        variance = mean + self._layout.channels * kind.itemsize
+        addresses = x.data_ptr(), dy.data_ptr(), _address(weight), 0, mean, variance
+        inputs, own = INPUTS.pack(0, *addresses, 0, 0, 0), None if weight is None else weight.dtype
+        sums = self._launch(operation, dx, inputs, (own, None, kind, kind), epsilon, own).unbind()
+        return dx, None if weight is None else sums[0], None if bias is None else sums[1]
 
     def _can_read(self, vector: Tensor | None) -> bool:
         return vector is None or (
@@ -170,30 +178,31 @@ class CudaKernel:
         self,
         operation: int,
         out: Tensor,
-        x: Tensor,
-        dy: Tensor | None,
-        vectors: Vectors,
+        inputs: bytes,
+        dtypes: _Dtypes,
         epsilon: float,
+        result_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Start a kernel, and return the rows of its per-channel results."""
-        launch = _launch_for(self._layout, operation, _current_stream(x.device))
-        results = x.new_empty((len(launch.offsets), self._layout.channels), dtype=torch.float64)
-        partials = x.new_empty(launch.partials_bytes, dtype=torch.uint8)
-        addresses = [*map(_address, (out, None, x, dy, *vectors)), 0, 0, 0]
-        kinds = kinds_of(FLOAT64 if v is None else _DTYPES[v.dtype] for v in vectors)
-        launch.start(addresses, kinds, (epsilon, False), results.data_ptr(), partials.data_ptr())
+        """Start a kernel, and return the rows of its per-channel results, by default in float64."""
+        gpu, dtype = self._gpu, result_dtype or torch.float64
+        launch = _launch_for(gpu, self._layout, operation, dtypes, dtype, self._current_stream(gpu))
+        results, partials = out.new_empty((launch.rows, self._layout.channels), dtype=dtype), None
+        if launch.partials_bytes:
+            partials = out.new_empty(launch.partials_bytes, dtype=torch.uint8)
+            if _is_capturing():  # A replay has the same launch id, and must not see the last sums.
+                partials.zero_()
+        launch.start(out.data_ptr(), inputs, epsilon, False, results.data_ptr(), _address(partials))
         return results
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_for(layout: Layout, operation: int, stream: int) -> Any:
+def _launch_for(
+    gpu: int, layout: Layout, operation: int, dtypes: _Dtypes, results: torch.dtype, stream: int
+) -> Any:
     from bnserve_kernels.cuda.launch import Launch  # It needs the `cuda` extra.
 
-    return Launch(layout, operation, stream)
-
-
-def _current_stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    kinds = kinds_of(None if dtype is None else _DTYPES[dtype] for dtype in dtypes)
+    return Launch(gpu, layout, operation, kinds, stream=stream, results=_DTYPES[results])
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -24,6 +24,9 @@ class Cpu:
     def warm(self) -> None:
         WORKERS.start(get_threads())
 
+    def holding(self, x: Array) -> "Cpu":
+        return self
+
     def arrange(self, buffer: Array, shape: Shape, dtype: DType, order: Order) -> Array:
         whole = buffer if buffer.shape == shape else np.broadcast_to(buffer, shape)
         return layouts.arranged(whole, dtype, order)

@@ -1,23 +1,22 @@
 """The CUDA back end. Importing it needs neither numba-cuda nor a GPU; calling it does.
 
 device, fastpath    the `Device` protocol, and the fast path for a call that is like an earlier one
+forms               reading the shapes, dtypes and addresses of a call's arrays
 launch, arguments   one operation on one layout, and what its kernel is told
 tiling              how a tensor is cut up
 kernels/            the code that runs on the GPU
 array, memory       device arrays, the memory pool, and copies to and from the host
-runtime             the process's one GPU
-target/             all that differs between a GPU and Numba's simulator
+runtime             one GPU's driver, memory and loaded kernels
+target/             the driver, and all that differs between a GPU and Numba's simulator
 check               the comparison with the CPU
 """
 
-import functools
-import threading
 from typing import TYPE_CHECKING
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike
 from bnserve_kernels.cuda.check import compare_with_cpu
-from bnserve_kernels.errors import Error, FailedPrecondition
+from bnserve_kernels.errors import FailedPrecondition
 
 if TYPE_CHECKING:
     from bnserve_kernels.cuda.array import DeviceArray
@@ -32,13 +31,16 @@ __all__ = [
     "upload",
 ]
 
-_opening = threading.Lock()
 
-
-def open_device() -> "Cuda":
-    """Open the first visible GPU, or raise `FailedPrecondition` if it cannot be used."""
-    with _opening:
-        return _open()
+def open_device(gpu: int = 0) -> "Cuda":
+    """Open a visible GPU, by default the first, or raise `FailedPrecondition` with the reason."""
+    try:
+        from bnserve_kernels.cuda.device import Cuda
+    except (ImportError, AttributeError) as error:
+        # Under a NumPy that it does not support, numba-cuda fails with an AttributeError.
+        message = f"a GPU needs the `cuda` extra of bnserve ({error})"
+        raise FailedPrecondition(message, "NO_CUDA") from error
+    return Cuda(gpu)
 
 
 def self_check() -> None:
@@ -64,19 +66,3 @@ def memory_used() -> int:
 def memory_total() -> int:
     """Return the bytes of memory that the GPU has."""
     return open_device().runtime.machine.memory_bytes
-
-
-@functools.cache
-def _open() -> "Cuda":
-    try:
-        from bnserve_kernels.cuda.device import Cuda
-        from bnserve_kernels.cuda.runtime import runtime
-    except (ImportError, AttributeError) as error:
-        # Under a NumPy that it does not support, numba-cuda fails with an AttributeError.
-        message = f"a GPU needs the `cuda` extra of bnserve ({error})"
-        raise FailedPrecondition(message, "NO_CUDA") from error
-    try:
-        return Cuda(runtime())
-    except (Error, RuntimeError, OSError) as error:
-        message = f"no usable NVIDIA GPU: {str(error).splitlines()[0]}"
-        raise FailedPrecondition(message, "NO_GPU") from error

@@ -18,6 +18,10 @@ KIND_BITS = 4
 REDUCE, WRITE, BACKWARD, MASKED, FIXED = 1, 2, 4, 8, 16
 """The flags of an operation. `FIXED` is Backward through statistics that are constants."""
 
+HOPPER = (9, 0)
+"""From this compute capability, a kernel can start while the one before it on its stream runs."""
+SYMBOL = "bnserve"
+"""The name of each module's one kernel."""
 THREADS = 256
 VECTOR_BYTES = 16
 RECORD_BYTES = 32
@@ -46,8 +50,9 @@ class Machine(NamedTuple):
 class Grid(NamedTuple):
     blocks: int
     together: int
-    """Consecutive blocks that wait for each other."""
+    """Blocks that the driver must run at the same time, or refuse: 1, a cluster, or all."""
     shared_bytes: int
+    is_cluster: bool = False
 
 
 class Variant(NamedTuple):
@@ -124,8 +129,9 @@ class Walk(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """What each block does, and what it waits for."""
+    """The tasks of a launch, and what each waits for."""
 
+    tasks: int
     strips: int
     reducers: int
     mergers: int
@@ -145,6 +151,7 @@ class Schedule(NamedTuple):
     """An offset into shared memory."""
     lookahead: int
     """Before it waits, a block prefetches its part of the strip this far on; 0 for none."""
+    knobs: int
 
 
 class Tensors(NamedTuple):
@@ -171,11 +178,13 @@ class Statistics(NamedTuple):
     counts: Long
     epsilon: float
     results: Long
-    """Float64 vectors: those of the first pass, if there is one, then those of the second."""
+    """Vectors: those of the first pass, if there is one, then those of the second."""
     counted: Long
-    """Where the first pass writes int64 counts, or 0."""
+    """The offset from `results` at which the first pass writes int64 counts, or 0."""
     kinds: int
     """Of the inputs, `KIND_BITS` each."""
+    result_kind: int
+    """That of Backward's results. Forward's are float64."""
     epsilon_outside: int
     operation: int
 
@@ -226,3 +235,16 @@ def codes(group: Any) -> str:
 def packing(*groups: Any) -> struct.Struct:
     """Return the layout of `groups` among a kernel's arguments."""
     return struct.Struct("".join(map(codes, groups)))
+
+
+INPUTS = struct.Struct("10q")
+"""The addresses from `Tensors.mask` to `Statistics.counts`."""
+FIXED_ARGUMENTS = struct.Struct(packing(Tiling, Walk, Walk, Schedule).format + "0q")
+"""Those that a layout and an operation settle. They are padded, since 64-bit ones follow."""
+
+
+def batchnorm_packing() -> struct.Struct:
+    """Return the layout of `BATCHNORM_GROUPS`, with `FIXED_ARGUMENTS` and `INPUTS` as bytes."""
+    call, first = packing(Tensors, Statistics).format, Tensors._fields.index("mask")
+    rest = call[first + INPUTS.size // 8 :]
+    return struct.Struct(f"{FIXED_ARGUMENTS.size}s{call[:first]}{INPUTS.size}s{rest}")

@@ -1,10 +1,10 @@
 """Arrays in GPU memory: our own, and views of callers'."""
 
-import copy
 import functools
 import math
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -14,11 +14,21 @@ from bnserve_kernels import layout
 from bnserve_kernels.arrays import ACCEPTED_DTYPES, BFLOAT16, Array, DType, Shape, TensorLike
 from bnserve_kernels.cuda.arguments import DTYPES, KINDS
 from bnserve_kernels.cuda.runtime import runtime
+from bnserve_kernels.cuda.target.driver import gpu_of
 from bnserve_kernels.errors import invalid
 
 LEGACY_STREAM = 1
 """What `__cuda_array_interface__` calls stream 0."""
 _TORCH_DTYPES = {f"torch.{dtype}": dtype for dtype in DTYPES}
+
+
+class Form(NamedTuple):
+    """All of an array but its memory."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    gpu: int
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -30,14 +40,26 @@ class DeviceArray(NDArrayOperatorsMixin):
     for_host = False
     """Whether it stands in for a host array during one call."""
 
-    def __init__(
-        self, owner: object, address: int, shape: Shape, strides: Shape, dtype: DType
-    ) -> None:
+    def __init__(self, owner: Any, address: int, form: Form) -> None:
         self.owner = owner
         self.address = address
-        self.shape = shape
-        self.strides = strides
-        self.dtype = dtype
+        self.form = form
+
+    @property
+    def shape(self) -> Shape:
+        return self.form.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.form.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.form.dtype
+
+    @property
+    def gpu(self) -> int:
+        return self.form.gpu
 
     @property
     def ndim(self) -> int:
@@ -83,32 +105,48 @@ class DeviceArray(NDArrayOperatorsMixin):
         """View the same bits as another dtype of that width, for a library that lacks bfloat16."""
         if np.dtype(dtype).itemsize != self.dtype.itemsize or np.dtype(dtype) not in KINDS:
             raise invalid("dtype", f"a number of {self.dtype.itemsize} bytes", dtype)
-        view = copy.copy(self)
-        view.dtype = np.dtype(dtype)
+        view = DeviceArray(self, self.address, self.form._replace(dtype=np.dtype(dtype)))
+        view.stream, view.writable = self.stream, self.writable
         return view
 
     def download(self, host: Array) -> None:
         """Copy into `host`. Both must be dense, with the same strides."""
+        gpu = runtime(self.gpu)
         if self.stream:
-            runtime().driver.order(self.stream, 0)
-        runtime().transfers.download(host, self.address)
+            gpu.driver.order(self.stream, 0)
+        gpu.transfers.download(host, self.address)
 
 
-def empty(shape: Shape, dtype: DType, order: layout.Order) -> DeviceArray:
-    block = runtime().pool.free_list(math.prod(shape) * dtype.itemsize).take()
-    strides = layout.dense_strides(shape, order, dtype.itemsize)
-    return DeviceArray(block, block.address, shape, strides, dtype)
+class PooledArray(DeviceArray):
+    """An array whose memory returns to its `owner`, a list of idle blocks, when it is dropped."""
+
+    def __del__(self) -> None:
+        self.owner.append(self.address)
+
+    def __copy__(self) -> DeviceArray:
+        return self.view(self.dtype)
 
 
-def uploaded(host: Array, dtype: DType, order: layout.Order) -> DeviceArray:
-    array = empty(host.shape, dtype, order)
-    runtime().transfers.upload(array.address, layout.arranged(host, dtype, order))
+class Allocator:
+    """Allocates dense arrays of one form."""
+
+    def __init__(self, gpu: int, shape: Shape, dtype: DType, order: layout.Order) -> None:
+        self._free_list = runtime(gpu).pool.free_list(math.prod(shape) * dtype.itemsize)
+        self._form = Form(shape, layout.dense_strides(shape, order, dtype.itemsize), dtype, gpu)
+
+    def take(self) -> DeviceArray:
+        return PooledArray(self._free_list.idle, self._free_list.take(), self._form)
+
+
+def uploaded(gpu: int, host: Array, dtype: DType, order: layout.Order) -> DeviceArray:
+    array = Allocator(gpu, host.shape, dtype, order).take()
+    runtime(gpu).transfers.upload(array.address, layout.arranged(host, dtype, order))
     return array
 
 
 def borrow(name: str, value: TensorLike) -> DeviceArray | None:
     """Return a view of `value` if it is on the GPU, and otherwise None."""
-    if type(value) is DeviceArray:
+    if isinstance(value, DeviceArray):
         return value
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
@@ -116,9 +154,13 @@ def borrow(name: str, value: TensorLike) -> DeviceArray | None:
     return _from_interface(name, value)
 
 
-def torch_stream(torch: Any) -> int:
-    """Return torch's current stream. `torch.cuda.current_stream` takes longer than a launch."""
-    return torch._C._cuda_getCurrentRawStream(0)  # type: ignore[no-any-return]
+def torch_streams(torch: Any) -> Callable[[int], int]:
+    """Return a function from a GPU to torch's current stream there.
+
+    The public `torch.cuda.current_stream` takes longer than a launch.
+    """
+    private = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return private or (lambda gpu: int(torch.cuda.current_stream(gpu).cuda_stream))
 
 
 def _from_torch(name: str, tensor: Any) -> DeviceArray | None:
@@ -128,22 +170,20 @@ def _from_torch(name: str, tensor: Any) -> DeviceArray | None:
     """
     if not tensor.is_cuda:
         return None
-    if tensor.get_device():
-        raise invalid(name, "a tensor on the first visible GPU", tensor.device)
     try:
-        shape, strides, dtype = _torch_form(tensor.shape, tensor.stride(), tensor.dtype)
-        array = DeviceArray(tensor, tensor.data_ptr(), shape, strides, dtype)
+        form = _torch_form(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+        array = DeviceArray(tensor, tensor.data_ptr(), form)
     except (RuntimeError, KeyError):
         got = f"{tensor.layout}, {tensor.dtype}"
         raise invalid(name, f"a strided tensor of {ACCEPTED_DTYPES}", got) from None
-    array.stream = torch_stream(sys.modules["torch"])
+    array.stream = torch_streams(sys.modules["torch"])(form.gpu)
     return array
 
 
 @functools.lru_cache(maxsize=4096)
-def _torch_form(shape: Shape, steps: Shape, torch_dtype: object) -> tuple[Shape, Shape, DType]:
+def _torch_form(shape: Shape, steps: Shape, torch_dtype: object, gpu: int) -> Form:
     dtype = _TORCH_DTYPES[str(torch_dtype)]
-    return tuple(shape), tuple(step * dtype.itemsize for step in steps), dtype
+    return Form(tuple(shape), tuple(step * dtype.itemsize for step in steps), dtype, gpu)
 
 
 def _from_interface(name: str, value: object) -> DeviceArray | None:
@@ -161,9 +201,10 @@ def _from_interface(name: str, value: object) -> DeviceArray | None:
     if any(offset % dtype.itemsize for offset in (address, *strides)):
         got = f"address {address:#x} and strides {strides}"
         raise invalid(name, f"elements aligned to {dtype.itemsize} bytes", got)
-    if 0 not in shape and not runtime().driver.owns(address):
-        raise invalid(name, "an array on the first visible GPU", f"address {address:#x}")
-    array = DeviceArray(value, address, shape, strides, dtype)
+    gpu = gpu_of(address)
+    if gpu is None and 0 not in shape:
+        raise invalid(name, "an array on a visible GPU", f"address {address:#x}")
+    array = DeviceArray(value, address, Form(shape, strides, dtype, gpu or 0))
     array.writable = not interface["data"][1]
     if interface.get("stream") not in (None, LEGACY_STREAM):
         array.stream = interface["stream"]

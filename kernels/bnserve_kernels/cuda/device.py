@@ -14,15 +14,17 @@ from bnserve_kernels.cuda.arguments import (
     COPY_RANK,
     DTYPES,
     I64,
+    INPUTS,
     KINDS,
     VECTOR_BYTES,
     Grid,
     kinds_of,
     packing,
 )
-from bnserve_kernels.cuda.array import DeviceArray, borrow, empty, uploaded
+from bnserve_kernels.cuda.array import Allocator, DeviceArray, borrow, uploaded
 from bnserve_kernels.cuda.launch import Launch, launch_for, output_for, vector_strides
-from bnserve_kernels.cuda.runtime import Runtime
+from bnserve_kernels.cuda.runtime import runtime
+from bnserve_kernels.cuda.target.driver import checked
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.errors import invalid
 from bnserve_kernels.job import INPUT_GRADIENT, Job
@@ -35,47 +37,52 @@ _PACKED = {dtype: (dtype.itemsize,) for dtype in FLOATS}
 
 
 class Cuda:
-    """The GPU back end.
+    """The back end on one GPU.
 
     Results go where `out` is. Without it they stay on the GPU if x and dy were both there.
     """
 
     fastpath = fastpath
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, gpu: int) -> None:
+        self.gpu, self.runtime = gpu, runtime(gpu)
 
     def warm(self) -> None:
         self.runtime.warm()
 
     def upload(self, value: TensorLike) -> DeviceArray:
         host = as_array("array", value)
-        return uploaded(host, host.dtype, memory_order(host.shape, host.strides))
+        return uploaded(self.gpu, host, host.dtype, memory_order(host.shape, host.strides))
 
     def adopt(self, name: str, value: TensorLike) -> Buffer:
         array = borrow(name, value)
         return as_array(name, value) if array is None else array
+
+    def holding(self, x: Buffer) -> "Cuda":
+        return Cuda(x.gpu) if isinstance(x, DeviceArray) and x.gpu != self.gpu else self
 
     def vector(self, name: str, value: TensorLike, channels: Shape) -> Buffer:
         """Check a vector. It keeps its float dtype on the GPU, or its place on the host."""
         array = borrow(name, value)
         if array is None:
             return checks.vector(name, value, channels)
+        self._require_here(name, array)
         shape = array.shape
         if shape == channels and array.strides == _PACKED.get(array.dtype):
             return array
         checks.vector_shape(name, shape, channels)
         packed = self._converted(array, shape, FLOAT64, tuple(range(len(shape))))
-        packed.shape, packed.strides = channels, vector_strides(channels)
+        packed.form = packed.form._replace(shape=channels, strides=vector_strides(channels))
         return packed
 
     def arrange(self, buffer: Buffer, shape: Shape, dtype: DType, order: Order) -> Buffer:
-        if type(buffer) is DeviceArray:
+        if isinstance(buffer, DeviceArray):
+            self._require_here("dy and mask", buffer)
             if buffer.shape == shape and _fits(buffer, dtype, order):
                 return buffer
             return self._converted(buffer, shape, dtype, order)
         if buffer.shape == shape:
-            array = uploaded(buffer, dtype, order)
+            array = uploaded(self.gpu, buffer, dtype, order)
         else:
             array = self._converted(self.upload(buffer), shape, dtype, order)
         array.for_host = True
@@ -87,7 +94,7 @@ class Cuda:
             gaps = (abs(target.address - array.address) for array in inputs)
             if all(gap == 0 or gap >= target.nbytes for gap in gaps):
                 return target
-        array = output_for(layout).take()
+        array = output_for(self.gpu, layout).take()
         if out is None:
             array.for_host = inputs[0].for_host or inputs[-1].for_host
             array.stream = inputs[0].stream
@@ -102,20 +109,23 @@ class Cuda:
         if job.operation == INPUT_GRADIENT and counts is None:
             counts = np.full(layout.channel_shape, job.values)
         given = job.scale, job.bias, job.mean, job.variance, job.dscale, job.dbias, counts
-        launch = launch_for(layout, job.operation, masked=mask is not None)
         vectors: list[Buffer] = [self.upload(v) if type(v) is np.ndarray else v for v in given]
-        arrays = out, mask, x, dy, *vectors
-        addresses = [array.address if array else 0 for array in arrays]
         kinds = kinds_of(vector and vector.dtype for vector in vectors)
+        launch = launch_for(self.gpu, layout, job.operation, kinds, masked=mask is not None)
+        arrays = out, mask, x, dy, *vectors
+        target, *inputs = (array.address if array else 0 for array in arrays)
         with self.runtime.ordered_with({array.stream for array in arrays if array}):
-            results = launch.queue(addresses, kinds, (job.epsilon, bool(job.epsilon_outside)))
+            results = launch.queue(
+                target, INPUTS.pack(*inputs), job.epsilon, bool(job.epsilon_outside)
+            )
 
+        first = results[0]
         if out.for_host if out else x.for_host or (dy and dy.for_host):
-            return self._download(launch, results.address)
+            return self._download(launch, first.address)
         if not launch.counted:
-            return [launch.count, *launch.vectors(results)]
-        place = results.address + launch.counted, launch.shape, launch.strides
-        return [DeviceArray(results, *place, DTYPES[I64]), *launch.vectors(results)]
+            return [launch.count, *results[: launch.rows]]
+        form = launch.form._replace(dtype=DTYPES[I64])
+        return [DeviceArray(first, first.address + launch.counted, form), *results]
 
     def deliver(self, layout: Layout, written: Buffer, out: TensorLike | None) -> Buffer:
         if written.for_host:
@@ -135,7 +145,7 @@ class Cuda:
 
     def _download(self, launch: Launch, results: int) -> list[Any]:
         """Bring a launch's count and per-channel results to the host, in one copy."""
-        host = np.empty((len(launch.offsets) + bool(launch.counted), *launch.shape))
+        host = np.empty((launch.rows + bool(launch.counted), *launch.form.shape))
         self.runtime.transfers.download(host, results)
         rows = [host[index, ...] for index in range(len(host))]
         return [simplest(rows.pop().view(np.int64)) if launch.counted else launch.count, *rows]
@@ -146,6 +156,7 @@ class Cuda:
         if target is None:
             checks.out(out, layout.shape, layout.result_dtype)
             return None
+        self._require_here("out", target)
         checks.same_shape("out", target.shape, layout.shape)
         if target.dtype != layout.result_dtype:
             raise invalid("out", f"dtype {layout.result_dtype}", target.dtype)
@@ -153,10 +164,14 @@ class Cuda:
             raise invalid("out", "a writable array", "a read-only one")
         return target
 
+    def _require_here(self, name: str, array: DeviceArray) -> None:
+        if array.gpu != self.gpu and array.size:
+            raise invalid(name, f"GPU {self.gpu}, where x is, or the host", f"GPU {array.gpu}")
+
     def _converted(
         self, source: DeviceArray, shape: Shape, dtype: DType, order: Order
     ) -> DeviceArray:
-        target = empty(shape, dtype, order)
+        target = Allocator(self.gpu, shape, dtype, order).take()
         target.stream = source.stream
         self._copy(source, target)
         return target
@@ -165,17 +180,16 @@ class Cuda:
         """Broadcast `source` into `target`. Axes beyond the kernel's rank take a launch each."""
         if not target.size:
             return
-        runtime = self.runtime
         axes = _joined_axes(source, target) + [(1, 0, 0)] * COPY_RANK
         fast = axes[:COPY_RANK]
-        grid = Grid(-(-math.prod(axis[0] for axis in fast) // runtime.machine.threads), 1, 0)
+        grid = Grid(-(-math.prod(axis[0] for axis in fast) // self.runtime.machine.threads), 1, 0)
         fixed = KINDS[source.dtype], KINDS[target.dtype], *itertools.chain(*fast)
-        start = runtime.driver.launcher(runtime.kernel(None), grid)
+        start = self.runtime.driver.launcher(self.runtime.kernel(None), grid)
         slow = [[(i * read, i * write) for i in range(n)] for n, read, write in axes[COPY_RANK:]]
-        with runtime.ordered_with({source.stream, target.stream}):
+        with self.runtime.ordered_with({source.stream, target.stream}):
             for offsets in itertools.product(*slow):
                 ends = map(sum, zip((source.address, target.address), *offsets, strict=True))
-                start(_COPY.pack(*ends, *fixed))
+                checked(start(_COPY.pack(*ends, *fixed)))
 
 
 def _fits(array: DeviceArray, dtype: DType, order: Order) -> bool:

@@ -6,45 +6,48 @@ turn out to need no copy, later calls of that form go straight to the launch. Fo
 call, the functions here return None.
 """
 
+import functools
 import operator
 import sys
+from collections.abc import Callable, Hashable
+from math import inf
 from typing import Any, NamedTuple
 
 from bnserve_kernels import checks
 from bnserve_kernels.arrays import TensorLike
 from bnserve_kernels.checks import Axes
-from bnserve_kernels.cuda.arguments import VECTOR_BYTES, kinds_of
-from bnserve_kernels.cuda.array import DeviceArray, borrow, torch_stream
-from bnserve_kernels.cuda.launch import Launch, Output, launch_for, output_for
-from bnserve_kernels.device import Batch
+from bnserve_kernels.cuda.arguments import kinds_of
+from bnserve_kernels.cuda.array import Allocator, DeviceArray, borrow, torch_streams
+from bnserve_kernels.cuda.forms import GIVEN, TORCH, read_arrays, read_tensors
+from bnserve_kernels.cuda.launch import Launch, launch_for, output_for
+from bnserve_kernels.device import Batch, Buffer
 from bnserve_kernels.job import GRADIENT_SUMS, INPUT_GRADIENT, MOMENTS, NORMALIZE
 from bnserve_kernels.results import Gradients, Moments, Normalized
 
 _MOST_FORMS = 4096
 _NAMES = "x", "dy", "scale", "bias", "mean", "variance"
-_OUT, _X, _DY, _MEAN, _VARIANCE = 0, 2, 3, 6, 7
-"""Places among the addresses of `Launch.queue`."""
+_TRAINING, _BACKWARD = MOMENTS | NORMALIZE, GRADIENT_SUMS | INPUT_GRADIENT
 
 
 class _Prepared(NamedTuple):
     launch: Launch
-    output: Output
-    kinds: int
+    output: Allocator
     given: list[Any]
-    """(shape, strides, dtype) of mean and variance, which a Forward hands back."""
-    torch: bool
-    """Whether some array is ordered by torch's current stream."""
+    """The `Form` of mean and of variance, which a Forward hands back."""
+    stream: Callable[[], int]
+    """Returns the stream that orders the caller's arrays now."""
 
 
-_by_form: dict[tuple[Any, ...], _Prepared | None] = {}
+_by_form: dict[Hashable, _Prepared | None] = {}
 
 
 def moments(x: TensorLike, axes: Axes) -> Moments | None:
-    prepared, addresses = _find(MOMENTS, axes, (x, None, None, None, None, None))
-    if prepared is None:
+    found = _find(MOMENTS, axes, (x, None, None, None, None, None))
+    if found is None:
         return None
-    launch = prepared.launch
-    return Moments(launch.count, *launch.vectors(launch.queue(addresses, 0, (0.0, False))))
+    (launch, _, _, _), inputs = found
+    mean, variance = launch.queue(0, inputs, 0.0, False)
+    return Moments(launch.count, mean, variance)
 
 
 def forward(
@@ -57,21 +60,22 @@ def forward(
     epsilon: float,
     outside: bool,
 ) -> Normalized | None:
-    operation = MOMENTS | NORMALIZE if mean is None else NORMALIZE
-    prepared, addresses = _find(operation, axes, (x, None, scale, bias, mean, variance))
-    if prepared is None:
+    operation = _TRAINING if mean is None else NORMALIZE
+    found = _find(operation, axes, (x, None, scale, bias, mean, variance))
+    if found is None:
         return None
-    launch, output, kinds, given, _ = prepared
-    y = output.take()
-    addresses[_OUT] = y.address
-    vectors = launch.vectors(
-        launch.queue(addresses, kinds, (checks.number("epsilon", epsilon), outside))
-    )
+    if type(epsilon) is not float or not 0.0 <= epsilon < inf:
+        epsilon = checks.number("epsilon", epsilon)
+    (launch, output, given, _), inputs = found
+    y: Buffer = output.take()
     if mean is None:
-        return Normalized(y, vectors[0], vectors[1], vectors[2], launch.count)
-    mean = DeviceArray(mean, addresses[_MEAN], *given[0])
-    variance = DeviceArray(variance, addresses[_VARIANCE], *given[1])
-    return Normalized(y, mean, variance, vectors[0])
+        mean, variance, inv_std = launch.queue(y.address, inputs, epsilon, outside)
+        return Normalized(y, mean, variance, inv_std, launch.count)
+    (inv_std,) = launch.queue(y.address, inputs, epsilon, outside)
+    mean_address, variance_address = GIVEN.unpack(inputs)
+    mean = DeviceArray(mean, mean_address, given[0])
+    variance = DeviceArray(variance, variance_address, given[1])
+    return Normalized(y, mean, variance, inv_std)
 
 
 def backward(
@@ -84,49 +88,30 @@ def backward(
     epsilon: float,
     outside: bool,
 ) -> Gradients | None:
-    operation = GRADIENT_SUMS | INPUT_GRADIENT
-    prepared, addresses = _find(operation, axes, (x, dy, scale, None, mean, variance))
-    if prepared is None:
+    found = _find(_BACKWARD, axes, (x, dy, scale, None, mean, variance))
+    if found is None:
         return None
-    launch, output, kinds, _, _ = prepared
-    dx = output.take()
-    addresses[_OUT] = dx.address
-    results = launch.queue(addresses, kinds, (checks.number("epsilon", epsilon), outside))
-    return Gradients(dx, *launch.vectors(results))
+    if type(epsilon) is not float or not 0.0 <= epsilon < inf:
+        epsilon = checks.number("epsilon", epsilon)
+    (launch, output, _, _), inputs = found
+    dx: Buffer = output.take()
+    dscale, dbias = launch.queue(dx.address, inputs, epsilon, outside)
+    return Gradients(dx, dscale, dbias)
 
 
-def _find(
-    operation: int, axes: Axes, arrays: tuple[Any, ...]
-) -> tuple[_Prepared | None, list[int]]:
-    """Look up the launch for `arrays`, which follow `_NAMES`, and list their addresses for it."""
-    form: list[Any] = [operation, axes]
-    addresses = [0] * 11
-    place, torch = _X, sys.modules.get("torch")
-    try:
-        for array in arrays:
-            if array is None:
-                form.append(None)
-            elif type(array) is DeviceArray and not array.stream:
-                form += array.shape, array.strides, array.dtype
-                addresses[place] = array.address
-            elif torch and isinstance(array, torch.Tensor):
-                form += array.shape, array.stride(), array.dtype, array.get_device()
-                addresses[place] = array.data_ptr()
-            else:
-                return None, addresses
-            place += 1
-    except RuntimeError:  # A torch tensor without strides or memory.
-        return None, addresses
-    if type(axes) is not int or (addresses[_X] | addresses[_DY]) % VECTOR_BYTES:
-        return None, addresses
-    key = tuple(form)
+def _find(operation: int, axes: Axes, arrays: tuple[Any, ...]) -> tuple[_Prepared, bytes] | None:
+    """Look up the launch for `arrays`, which follow `_NAMES`, and pack their addresses for it."""
+    reading = read_tensors(TORCH, arrays) or read_arrays(arrays)
+    if reading is None or type(axes) is not int:
+        return None
+    key = operation, axes, reading[0]
     try:
         prepared = _by_form[key]
     except KeyError:
         if len(_by_form) >= _MOST_FORMS:
             _by_form.clear()
         prepared = _by_form[key] = _prepare(operation, axes, arrays)
-    return None if prepared and prepared.torch and torch_stream(torch) else prepared, addresses
+    return None if prepared is None or prepared[3]() else (prepared, reading[1])
 
 
 def _prepare(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Prepared | None:
@@ -140,13 +125,13 @@ def _prepare(operation: int, axes: int, arrays: tuple[Any, ...]) -> _Prepared | 
         return None
     batch = Batch("cuda", views[0], axes, None, views[1])
     read = [batch.x, batch.dy, *map(batch.optional, _NAMES[2:], views[2:])]
-    layout = batch.layout
+    layout, gpu = batch.layout, batch.x.gpu
     if not all(map(operator.is_, read, views)) or layout.result_order != layout.order:
         return None
+    has_torch = any(array is not None and not isinstance(array, DeviceArray) for array in arrays)
     return _Prepared(
-        launch_for(layout, operation),
-        output_for(layout),
-        kinds_of(view and view.dtype for view in read[2:]),
-        [view and (view.shape, view.strides, view.dtype) for view in read[4:]],
-        any(array is not None and type(array) is not DeviceArray for array in arrays),
+        launch_for(gpu, layout, operation, kinds_of(view and view.dtype for view in read[2:])),
+        output_for(gpu, layout),
+        [view and view.form for view in read[4:]],
+        functools.partial(torch_streams(sys.modules["torch"]), gpu) if has_torch else int,
     )

@@ -1,28 +1,26 @@
 """Starting a kernel, and allocating what it writes."""
 
 import functools
-import math
 
 from bnserve_kernels import job
-from bnserve_kernels.arrays import FLOAT64, Shape
+from bnserve_kernels.arrays import FLOAT64, DType, Shape
 from bnserve_kernels.cuda.arguments import (
     BACKWARD,
     FIXED,
+    KINDS,
     MASKED,
     REDUCE,
     WRITE,
-    Statistics,
-    Tensors,
-    packing,
+    Grid,
+    batchnorm_packing,
 )
-from bnserve_kernels.cuda.array import DeviceArray
-from bnserve_kernels.cuda.memory import Block
+from bnserve_kernels.cuda.array import Allocator, DeviceArray, Form, PooledArray
 from bnserve_kernels.cuda.runtime import runtime
 from bnserve_kernels.cuda.tiling import configure
 from bnserve_kernels.device import Buffer
 from bnserve_kernels.layout import Layout, dense_strides
 
-_CALL = packing(Tensors, Statistics)
+_pack = batchnorm_packing().pack
 _FLAGS = {
     job.MOMENTS: REDUCE,
     job.NORMALIZE: WRITE,
@@ -31,77 +29,95 @@ _FLAGS = {
     job.FROZEN_GRADIENT: BACKWARD | WRITE | FIXED,
 }
 """The kernel's flags for each part of a job's operation."""
-Epsilon = tuple[float, bool]
-"""ε, and whether it sits outside the root."""
 
 
 class Launch:
     """Runs one operation on tensors of one layout, with its kernel and grid worked out once."""
 
     def __init__(
-        self, layout: Layout, operation: int, stream: int = 0, masked: bool = False
+        self,
+        gpu: int,
+        layout: Layout,
+        operation: int,
+        kinds: int,
+        *,
+        masked: bool = False,
+        stream: int = 0,
+        results: DType = FLOAT64,
     ) -> None:
+        """`kinds` are those of the per-channel inputs. Only `start` can write other `results`."""
         flags = MASKED if masked else 0
         for part, bits in _FLAGS.items():
             flags |= bits if operation & part else 0
-        gpu, row = runtime(), max(layout.channels, 1) * FLOAT64.itemsize
-        config, end = configure(gpu.machine, layout, flags), len(job.results_of(operation)) * row
+        self._runtime, self._layout, self._stream = runtime(gpu), layout, stream
+        self._flags, self._kinds, self._result_kind = flags, kinds, KINDS[results]
+        self._launch_ids, pool = self._runtime.launch_ids, self._runtime.pool
+        row, self.rows = max(layout.channels, 1) * FLOAT64.itemsize, len(job.results_of(operation))
         self.count = layout.outer * layout.inner
-        self.offsets = tuple(range(0, end, row))
-        self.counted = end if masked and flags & REDUCE else 0
+        self.counted = self.rows * row if masked and flags & REDUCE else 0
         """The offset of the counts, which a mask makes the first pass write; otherwise 0."""
-        self.shape, self.strides = layout.channel_shape, vector_strides(layout.channel_shape)
-        self._results = gpu.pool.free_list(end + row * bool(self.counted))
+        self.form = Form(layout.channel_shape, vector_strides(layout.channel_shape), FLOAT64, gpu)
+        self._offsets = tuple(range(row, self.rows * row, row))
+        self._results = pool.free_list((self.rows + bool(self.counted)) * row)
+
+        self._config = config = configure(self._runtime.machine, layout, flags)
         self.partials_bytes = config.partials_bytes
-        self._partials = (
-            gpu.pool.free_list(config.partials_bytes) if config.partials_bytes else None
-        )
-        self._flags, self._launch_ids, self._fixed = flags, gpu.launch_ids, config.arguments
-        self._start = gpu.driver.launcher(gpu.kernel(config.variant), config.grid, stream)
-        self._empty = not layout.channels
+        self._partials = pool.free_list(config.partials_bytes) if config.partials_bytes else None
+        self._kernel = self._runtime.kernel(config.variant)
+        self._fit(self._runtime.driver.resident_blocks(self._kernel, config.shared_bytes))
 
-    def queue(self, addresses: list[int], kinds: int, epsilon: Epsilon) -> Block:
-        """Start the kernel, and return the memory of its results.
+    def queue(self, out: int, inputs: bytes, epsilon: float, outside: bool) -> list[Buffer]:
+        """Start the kernel, and return its per-channel results, which follow each other in memory.
 
-        `addresses` are those of out, mask, x, dy, and then the vectors of `Statistics`.
+        An operation that has none returns one vector all the same, with nothing written to it.
         """
-        results = self._results.take()
-        partials = results if self._partials is None else self._partials.take()
-        self.start(addresses, kinds, epsilon, results.address, partials.address)
-        return results
+        results, partials, form = self._results, self._partials, self.form
+        address = results.take()
+        first = PooledArray(results.idle, address, form)
+        if partials is None:
+            self.start(out, inputs, epsilon, outside, address, 0)
+        else:
+            scratch = partials.take()
+            try:
+                self.start(out, inputs, epsilon, outside, address, scratch)
+            finally:
+                partials.idle.append(scratch)
+        vectors: list[Buffer] = [first]
+        for offset in self._offsets:
+            vectors.append(DeviceArray(first, address + offset, form))
+        return vectors
 
     def start(
-        self, addresses: list[int], kinds: int, epsilon: Epsilon, results: int, partials: int
+        self, out: int, inputs: bytes, epsilon: float, outside: bool, results: int, partials: int
     ) -> None:
         """Start the kernel, with the caller's memory for its results and for `partials_bytes`."""
-        arguments = _CALL.pack(
-            partials, next(self._launch_ids), *addresses, epsilon[0], results,
-            self.counted and results + self.counted, kinds, bool(epsilon[1]), self._flags,
+        start, fixed, grid = self._fitted
+        arguments = _pack(
+            fixed, partials, next(self._launch_ids), out, inputs, epsilon, results,
+            self.counted, self._kinds, self._result_kind, 1 if outside else 0, self._flags,
         )  # fmt: skip
-        if not self._empty:
-            self._start(self._fixed + arguments)
+        if grid and (status := start(arguments)):
+            self._runtime.driver.require_smaller_grid(status, grid)
+            self._fit(grid.together // 2)
+            self.start(out, inputs, epsilon, outside, results, partials)
 
-    def vectors(self, results: Block) -> list[Buffer]:
-        first, shape, strides = results.address, self.shape, self.strides
-        return [DeviceArray(results, first + at, shape, strides, FLOAT64) for at in self.offsets]
-
-
-class Output:
-    """Allocates y or dx, dense in a layout."""
-
-    def __init__(self, layout: Layout) -> None:
-        shape, itemsize = layout.shape, layout.dtype.itemsize
-        self._free_list = runtime().pool.free_list(math.prod(shape) * itemsize)
-        self._shape, self._dtype = shape, layout.dtype
-        self._strides = dense_strides(shape, layout.order, itemsize)
-
-    def take(self) -> Buffer:
-        block = self._free_list.take()
-        return DeviceArray(block, block.address, self._shape, self._strides, self._dtype)
+    def _fit(self, resident: int) -> None:
+        """Make do with `resident` blocks at a time. The order of the sums stays the same."""
+        config, machine = self._config, self._runtime.machine
+        if config.group > resident:
+            config = configure(machine, self._layout, self._flags, may_hold=False)
+        grid: Grid = config.grid(resident)
+        start = self._runtime.driver.launcher(self._kernel, grid, self._stream)
+        self._fitted = start, config.arguments, grid if self._layout.channels else None
 
 
 launch_for = functools.lru_cache(maxsize=4096)(Launch)
-output_for = functools.lru_cache(maxsize=4096)(Output)
+
+
+@functools.lru_cache(maxsize=4096)
+def output_for(gpu: int, layout: Layout) -> Allocator:
+    """Return the allocator of y or dx, dense in a layout."""
+    return Allocator(gpu, layout.shape, layout.dtype, layout.order)
 
 
 def vector_strides(channels: Shape) -> Shape:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from bnserve_kernels.arrays import Array
-from bnserve_kernels.cuda.target import Driver
+from bnserve_kernels.cuda.target.driver import Driver
 from bnserve_kernels.errors import ResourceExhausted
 
 _SMALLEST = 512
@@ -21,18 +21,6 @@ DIRECT_BYTES = 2**16
 CONCURRENT_COPIES = 8
 
 
-class Block:
-    """Memory that returns to its free list when it is dropped."""
-
-    __slots__ = ("address", "idle")
-
-    def __init__(self, address: int, idle: list[int]) -> None:
-        self.address, self.idle = address, idle
-
-    def __del__(self) -> None:
-        self.idle.append(self.address)
-
-
 class FreeList:
     """The idle blocks of one size. Taking or returning one is a list operation, with no lock."""
 
@@ -40,12 +28,12 @@ class FreeList:
         self.size, self._allocate = size, allocate
         self.idle: list[int] = []
 
-    def take(self) -> Block:
+    def take(self) -> int:
+        """Return a block's address, which its owner later appends to `idle`."""
         try:
-            address = self.idle.pop()
+            return self.idle.pop()
         except IndexError:
-            address = self._allocate(self.size)
-        return Block(address, self.idle)
+            return self._allocate(self.size)
 
 
 class MemoryPool:
@@ -123,10 +111,8 @@ class Transfers:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._pairs: queue.LifoQueue[list[_Stage]] = queue.LifoQueue()
-        pinned = driver.allocate_pinned(2 * CONCURRENT_COPIES * CHUNK_BYTES)
-        for first in range(0, 2 * CONCURRENT_COPIES, 2):
-            starts = (pinned + index * CHUNK_BYTES for index in (first, first + 1))
-            self._pairs.put([_Stage(start, driver.new_stream()) for start in starts])
+        for _ in range(CONCURRENT_COPIES):
+            self._pairs.put([])  # Filled on first use.
 
     def upload(self, target: int, source: Array) -> None:
         driver, host, size = self._driver, source.ctypes.data, source.nbytes
@@ -161,6 +147,9 @@ class Transfers:
         """Yield each chunk's (stage, start, length), ordered between earlier and later kernels."""
         pair = self._pairs.get()
         try:
+            while len(pair) < 2:
+                pinned = self._driver.allocate_pinned(CHUNK_BYTES)
+                pair.append(_Stage(pinned, self._driver.new_stream()))
             for stage in pair:
                 self._driver.order(0, stage.stream)
             starts = enumerate(range(0, size, CHUNK_BYTES))

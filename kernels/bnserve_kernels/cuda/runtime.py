@@ -1,9 +1,10 @@
-"""The process's one GPU: its driver, memory, copies and loaded kernels."""
+"""A GPU in this process: its driver, memory, copies and loaded kernels."""
 
 import contextlib
 import functools
 import itertools
 import secrets
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,13 +12,17 @@ from typing import Any
 from bnserve_kernels.cuda.arguments import Variant
 from bnserve_kernels.cuda.kernels.entries import entry
 from bnserve_kernels.cuda.memory import MemoryPool, Transfers
-from bnserve_kernels.cuda.target import Driver
+from bnserve_kernels.cuda.target.driver import Driver
 from bnserve_kernels.cuda.tiling import variants
+from bnserve_kernels.errors import Error, FailedPrecondition
+
+_opening = threading.Lock()
 
 
 class Runtime:
-    def __init__(self) -> None:
-        self.driver = driver = Driver()
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        self.driver = driver = Driver(gpu)
         self.machine = driver.machine
         self.pool = MemoryPool(driver)
         self.transfers = Transfers(driver)
@@ -44,7 +49,16 @@ class Runtime:
         return self.driver.load(entry(variant, self.machine.threads))
 
 
+def runtime(gpu: int) -> Runtime:
+    """Return the runtime of a visible GPU, or raise `FailedPrecondition` if it cannot be used."""
+    with _opening:
+        return _open(gpu)
+
+
 @functools.cache
-def runtime() -> Runtime:
-    """Return the process's runtime. `open_device` makes the first call, under its lock."""
-    return Runtime()
+def _open(gpu: int) -> Runtime:
+    try:
+        return Runtime(gpu)
+    except (Error, RuntimeError, OSError) as error:
+        message = f"no usable NVIDIA GPU: {str(error).splitlines()[0]}"
+        raise FailedPrecondition(message, "NO_GPU") from error

@@ -6,13 +6,13 @@ A *load* is one vector for each of a block's threads.
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from bnserve_kernels.arrays import FLOATS
 from bnserve_kernels.cuda.arguments import (
     BACKWARD,
+    FIXED_ARGUMENTS,
     KINDS,
     MASKED,
     RECORD_BYTES,
@@ -26,7 +26,6 @@ from bnserve_kernels.cuda.arguments import (
     Tiling,
     Variant,
     Walk,
-    packing,
 )
 from bnserve_kernels.layout import Layout
 
@@ -50,8 +49,7 @@ ONE_WAVE_LOADS = 32
 """Up to here it is quicker still for every writer to start at once."""
 LOOKAHEAD = 0.4
 """How far ahead blocks prefetch, as a share of the blocks that run at one time."""
-_PACKING = struct.Struct(packing(Tiling, Walk, Walk, Schedule).format + "0q")
-"""Padded, since 64-bit arguments follow."""
+KNOBS = 1
 
 
 def variants(machine: Machine) -> list[Variant]:
@@ -166,15 +164,25 @@ class LaunchConfig(NamedTuple):
     """All that a launch needs and that depends only on the layout and the operation."""
 
     variant: Variant
-    grid: Grid
+    group: int
+    """Consecutive tasks that wait for each other, and so need a block each."""
+    shared_bytes: int
     partials_bytes: int
     schedule: Schedule
     arguments: bytes
     """The `Tiling`, both `Walk`s and the `Schedule`, packed."""
 
+    def grid(self, resident: int) -> Grid:
+        """Return the grid where `resident` blocks, at least a `group`, can run at one time."""
+        tasks = self.schedule.tasks
+        if not self.partials_bytes:
+            return Grid(tasks, 1, self.shared_bytes)
+        blocks = min(tasks, resident // self.group * self.group)
+        return Grid(blocks, blocks, self.shared_bytes)
+
 
 class _Work:
-    """The sizes of one _choose_tiling tensor."""
+    """The sizes of one tiled tensor."""
 
     def __init__(self, machine: Machine, variant: Variant, tiling: Tiling) -> None:
         self.machine, self.variant, self.tiling = machine, variant, tiling
@@ -247,14 +255,16 @@ class _Work:
         )
 
 
-def configure(machine: Machine, layout: Layout, operation: int) -> LaunchConfig:
+def configure(
+    machine: Machine, layout: Layout, operation: int, may_hold: bool = True
+) -> LaunchConfig:
     """Choose the kernel, grid and schedule. The order of the sums is that of any operation."""
     variant, tiling = _choose_tiling(
         machine, layout, bool(operation & BACKWARD), bool(operation & MASKED)
     )
     work = _Work(machine, variant, tiling)
     reduces, writes, held = bool(operation & REDUCE), bool(operation & WRITE), work.held_parts()
-    together = bool(held and reduces and writes)
+    together = bool(held and reduces and writes and may_hold)
     parts = pieces(work.steps, pieces(work.steps, held or work.streamed_parts()))
 
     share = max(machine.threads // parts, pieces(tiling.strip, parts) if held else 1)
@@ -274,7 +284,9 @@ def configure(machine: Machine, layout: Layout, operation: int) -> LaunchConfig:
     shared_bytes = max(max(read_end, sums_table + work.sums_bytes) * reduces, write_end * writes)
 
     prefetches = together and reducers > work.resident
+    writers = work.strips * writing.parts if writes and not together else 0
     schedule = Schedule(
+        tasks=reducers + mergers + writers,
         strips=work.strips,
         reducers=reducers,
         mergers=mergers,
@@ -286,14 +298,16 @@ def configure(machine: Machine, layout: Layout, operation: int) -> LaunchConfig:
         totals=totals,
         sums_table=sums_table,
         lookahead=max(round(work.resident * LOOKAHEAD / parts), 1) if prefetches else 0,
+        knobs=KNOBS,
     )
-    writers = work.strips * writing.parts if writes and not together else 0
+    waits = reduces and (parts > 1 or not local)
     return LaunchConfig(
         variant,
-        Grid(reducers + mergers + writers, parts if together else 1, shared_bytes),
-        (totals + tiling.channels * (not local)) * SLOT_BYTES * reduces,
+        parts if together else 1,
+        shared_bytes,
+        (totals + tiling.channels) * SLOT_BYTES if waits else 0,
         schedule,
-        _PACKING.pack(*tiling, *reading, *writing, *schedule),
+        FIXED_ARGUMENTS.pack(*tiling, *reading, *writing, *schedule),
     )
 
 

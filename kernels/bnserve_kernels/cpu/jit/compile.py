@@ -8,6 +8,7 @@ A `primitive` emits LLVM instructions.
 import functools
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_origin, get_type_hints
@@ -164,7 +165,9 @@ def _annotated_types(annotated: Any) -> list[Type]:
 def _compile(function: Callable[..., Any], **options: bool) -> Any:
     """Compile `function` for its annotated types, or load it from the cache."""
     *parameters, result = _annotated_types(function)
-    path = cache_folder() / f"{function.__module__}.{function.__name__}.nbc"
+    # The folder's name covers this back end's sources, and the CUDA one has host code too.
+    source = zlib.crc32(Path(function.__code__.co_filename).read_bytes())
+    path = cache_folder() / f"{function.__module__}.{function.__name__}.{source:x}.nbc"
     dispatcher = numba.njit(**_OPTIONS, **options)(function)
     dispatcher._cache = _Cache(path)
     with cache.lock_if_missing(path):

@@ -54,7 +54,7 @@ def pack_form(dtype: DType, shape: Shape, strides: Shape) -> Array:
     return np.array([FLOATS.index(dtype), len(shape), *shape, *strides], np.int64)
 
 
-class _DLTensor(NamedTuple):
+class DLTensor(NamedTuple):
     data: int
     device_type: Annotated[int, types.int32]
     device_id: Annotated[int, types.int32]
@@ -73,7 +73,7 @@ class Vector(NamedTuple):
     dtype: int
 
 
-_description = stack(type_of(_DLTensor), 1)
+_description = stack(type_of(DLTensor), 1)
 _clear_error = c_function("PyErr_Clear")
 _capsule_name = c_function("PyCapsule_GetName")
 _capsule_pointer = c_function("PyCapsule_GetPointer")
@@ -104,7 +104,7 @@ def _describe(exporter: int, tensor: Tensor, description: Any) -> bool:
 
 
 @inline
-def _dtype(found: _DLTensor) -> int:
+def _dtype(found: DLTensor) -> int:
     if found.code == _FLOAT and found.bits >= 16:
         return FLOAT64 if found.bits == 64 else FLOAT32 if found.bits == 32 else FLOAT16
     if found.code == _BFLOAT:

@@ -33,12 +33,19 @@ def _fetch(given: Statistics, vector: int, address: int, channel: int) -> int:
 
 
 @gpu.function
-def parameters(given: Statistics, channel: int) -> Record:
-    """Load a channel's (scale, bias, mean, variance), starting all four before awaiting any."""
-    scale = _fetch(given, _SCALE, given.scale, channel)
-    bias = _fetch(given, _BIAS, given.bias, channel)
-    mean = _fetch(given, _MEAN, given.mean, channel)
-    variance = _fetch(given, _VARIANCE, given.variance, channel)
+def request(given: Statistics, channel: int) -> tuple[int, int, int, int]:
+    """Start loading a channel's (scale, bias, mean, variance). Their first use waits for them."""
+    return (
+        _fetch(given, _SCALE, given.scale, channel),
+        _fetch(given, _BIAS, given.bias, channel),
+        _fetch(given, _MEAN, given.mean, channel),
+        _fetch(given, _VARIANCE, given.variance, channel),
+    )
+
+
+@gpu.function
+def parameters(given: Statistics, requested: tuple[int, int, int, int]) -> Record:
+    scale, bias, mean, variance = requested
     return (
         gpu.as_float(scale, _kind(given, _SCALE)) if given.scale else 1.0,
         gpu.as_float(bias, _kind(given, _BIAS)),
@@ -48,9 +55,9 @@ def parameters(given: Statistics, channel: int) -> Record:
 
 
 @gpu.function
-def _publish(result: int, stride: int, first: float, second: float) -> None:
-    gpu.store(result, F64, first)
-    gpu.store(result + stride, F64, second)
+def _publish(result: int, stride: int, kind: int, first: float, second: float) -> None:
+    gpu.store(result, kind, first)
+    gpu.store(result + stride, kind, second)
 
 
 @gpu.function
@@ -59,7 +66,7 @@ def _forward(given: Statistics, known: Record, sums: Record, result: int, stride
     if given.operation & REDUCE:
         mean, variance = _moments_from_sums(sums[0], sums[1], sums[2], sums[3])
         if result:
-            _publish(result, stride, mean, variance)
+            _publish(result, stride, F64, mean, variance)
             result += 2 * stride
     if not given.operation & WRITE:
         return known
@@ -79,7 +86,7 @@ def _backward(
         count, _, dbias, products = sums
         dscale = products * inv_std if count else 0.0
         if result:
-            _publish(result, stride, dscale, dbias)
+            _publish(result, stride, given.result_kind & F64, dscale, dbias)
     else:
         count = gpu.as_integer(_fetch(given, _COUNTS, given.counts, channel), I64)
         dscale = gpu.as_float(_fetch(given, _DSCALE, given.dscale, channel), _kind(given, _DSCALE))
@@ -91,7 +98,7 @@ def _backward(
         return gain, b, mean, c
     if result:
         dmean, dvariance = _statistics_gradient(gain, inv_root, dscale, dbias)
-        _publish(result + 2 * stride, stride, dmean, dvariance)
+        _publish(result + 2 * stride, stride, given.result_kind & F64, dmean, dvariance)
     return gain, 0.0, 0.0, 0.0
 
 
@@ -106,9 +113,10 @@ def finalize(
     publishes: bool,
 ) -> Record:
     """Return a channel's (a, b, mean, c). The one block that `publishes` stores its results."""
-    result = given.results + 8 * channel if publishes else 0
+    size = gpu.size_of(given.result_kind) if variant.backward else 8
+    result = given.results + size * channel if publishes else 0
     if publishes and given.counted:
-        gpu.store(given.counted + 8 * channel, I64, sums[0])
+        gpu.store(given.results + given.counted + 8 * channel, I64, sums[0])
     if variant.backward:
-        return _backward(given, channel, known, sums, result, 8 * channels)
-    return _forward(given, known, sums, result, 8 * channels)
+        return _backward(given, channel, known, sums, result, size * channels)
+    return _forward(given, known, sums, result, size * channels)

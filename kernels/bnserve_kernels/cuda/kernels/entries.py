@@ -52,6 +52,7 @@ def _copy(threads: int, ends: Copy, axes: tuple[Axis, ...]) -> None:
         if axis.size > 1:
             rest, index = gpu.divide(rest, axis.size)
             source, target = source + index * axis.read, target + index * axis.write
+    gpu.await_previous_kernel()
     if rest:
         return
     bits, kind = gpu.load_bits(source), ends.source_kind

@@ -1,12 +1,12 @@
-"""One launch for a whole operation: each block finds its role from its number.
+"""One launch for a whole operation, as numbered tasks that the blocks take in turn.
 
 *Reducers* sum one part of a strip, *mergers* add up a channel's parts, and *writers* write one
-part of a strip. They come in that order. The GPU starts blocks in order, so whatever a block waits
-for is already running.
+part of a strip. They come in that order, and a task waits only for earlier ones. Where any waits,
+the launch is cooperative: all its blocks run at once, so the earliest unfinished task always runs.
 
 Where a strip fits in shared memory, its reducers stay *together*: they merge each other's sums
 and write from the copy that they hold, so that the input is read once. They are consecutive, and
-few enough to be running all at once.
+no more than the blocks, so each has its own.
 """
 
 from bnserve_kernels.cuda.arguments import (
@@ -31,9 +31,8 @@ _STAY = -1
 
 
 @gpu.function
-def _role(schedule: Schedule, reading: Walk, writing: Walk) -> tuple[int, int, int]:
-    """Return this block's (role, strip, part). A merger has no strip; its part is its number."""
-    number = gpu.block()
+def _role(schedule: Schedule, reading: Walk, writing: Walk, number: int) -> tuple[int, int, int]:
+    """Return a task's (role, strip, part). A merger has no strip; its part is its number."""
     if schedule.together:
         strip, part = gpu.divide32(number, reading.parts)
         return REDUCER, strip, part
@@ -112,22 +111,50 @@ def run(
     statistics: Statistics,
 ) -> None:
     """Do one block's whole work."""
-    role, number, part = _role(schedule, reading, writing)
+    task = gpu.block()
+    while True:
+        _run_task(variant, tiling, reading, writing, schedule, tensors, statistics, task)
+        task = gpu.int32(task + gpu.blocks())
+        if task >= schedule.tasks:
+            return
+        gpu.barrier()
+
+
+@gpu.function
+def _run_task(
+    variant: Variant,
+    tiling: Tiling,
+    reading: Walk,
+    writing: Walk,
+    schedule: Schedule,
+    tensors: Tensors,
+    statistics: Statistics,
+    task: int,
+) -> None:
+    role, number, part = _role(schedule, reading, writing, task)
     strip, parts, table = walk.strip_at(tiling, number), reading.parts, schedule.sums_table
     if role == MERGER:
         strip = _share(schedule, 0, tiling.channels, part)
-    # First, or these few loads would queue behind the ring's many.
-    index = gpu.thread()
-    while index < strip.channels:
-        records.store(CHANNELS_TABLE, index, channels.parameters(statistics, strip.first + index))
-        index = gpu.int32(index + variant.threads)
     # A writer is the last to need what the reducers have read.
     policy = gpu.cache_policy(role != WRITER or not statistics.operation & REDUCE)
     route = writing if role == WRITER else reading
     cursor, steps = walk.start(variant, tiling, route, strip, part)
-    ahead = cursor
+    if schedule.knobs & 2:
+        gpu.admit_next_kernel()
+    gpu.await_previous_kernel()
+    if schedule.knobs & 1:
+        gpu.admit_next_kernel()
+
+    # First, or these few loads would queue behind the ring's many.
+    index, ahead = gpu.thread(), cursor
+    requested = channels.request(statistics, strip.first + min(index, strip.channels - 1))
     if role != MERGER:
         ahead = ring.fill(Pass(variant, tiling, route, tensors, strip, policy), cursor, steps)
+    while index < strip.channels:
+        records.store(CHANNELS_TABLE, index, channels.parameters(statistics, requested))
+        index = gpu.int32(index + variant.threads)
+        if index < strip.channels:
+            requested = channels.request(statistics, strip.first + index)
 
     # The sums are in the sums table, this many records apart, or with 0 in `partials`.
     spacing = 0

@@ -1,6 +1,7 @@
-"""All that differs between a GPU and Numba's simulator.
+"""What touches the GPU, and all that differs between one and Numba's simulator.
 
-`gpu` holds the instructions that kernels use, and `Driver` the memory, streams and launches.
+`gpu` holds the instructions that kernels use, `api` the functions of CUDA's driver, and `Cache` the
+kernels' machine code. `driver` and `native` use them, and are the same for both.
 """
 
 from typing import TYPE_CHECKING
@@ -13,8 +14,10 @@ else:
     import bnserve_kernels.cuda.target.instructions as gpu
 
 if TYPE_CHECKING or not config.ENABLE_CUDASIM:
-    from bnserve_kernels.cuda.target.driver import Driver
-else:
-    from bnserve_kernels.cuda.target.simulated_driver import Driver
+    from cuda.bindings import driver as api
 
-__all__ = ["Driver", "gpu"]
+    from bnserve_kernels.cuda.target.compile import Cache
+else:
+    from bnserve_kernels.cuda.target.simulated_driver import Cache, api
+
+__all__ = ["Cache", "api", "gpu"]

@@ -11,11 +11,9 @@ from numba import cuda
 from numba.cuda.typing.typeof import typeof
 
 from bnserve_kernels import cache
-from bnserve_kernels.cuda.arguments import Entry, codes
+from bnserve_kernels.cuda.arguments import HOPPER, SYMBOL, Entry, codes
 
 Capability = tuple[int, int]
-SYMBOL = "bnserve"
-"""The name of each module's one kernel."""
 
 
 def ptx(entry: Entry, capability: Capability) -> str:
@@ -23,6 +21,8 @@ def ptx(entry: Entry, capability: Capability) -> str:
     source: str
     source, _ = cuda.compile_ptx(entry.function, signature, cc=capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", source)
+    if capability < HOPPER:  # Its kernels never overlap, and it lacks these instructions.
+        source = re.sub(r"griddepcontrol\.\w+;", "", source)
     return source.replace(mangled, SYMBOL)
 
 

@@ -122,6 +122,8 @@ atomic_store = _ptx(
 atomic_load = _ptx(
     "{.reg .b128 w; ld.relaxed.gpu.global.b128 w, [$2]; mov.b128 {$0, $1}, w;}", "dl", "l", True
 )
+await_previous_kernel = _ptx("griddepcontrol.wait;", "", "", True)
+admit_next_kernel = _ptx("griddepcontrol.launch_dependents;", "", "", True)
 pause = _ptx("nanosleep.u32 100;", "", "", True)
 
 _keep = _ptx("createpolicy.fractional.L2::evict_normal.b64 $0, 1.0;", "l", "")
@@ -167,6 +169,11 @@ def thread() -> Any:
 @function
 def block() -> Any:
     return int32(cuda.blockIdx.x)
+
+
+@function
+def blocks() -> Any:
+    return int32(cuda.gridDim.x)
 
 
 @function

@@ -49,10 +49,12 @@ def as_thread(body: Callable[[], None], blocks: list[Block], shared_bytes: int) 
     """Run `body` as one thread of the simulated kernel.
 
     The simulator runs one block at a time, so each of its blocks holds as many of ours as must
-    run together.
+    run together. CUDA promises no order, so they go last first.
     """
-    row = int(cuda.threadIdx.y)
-    _this.thread, _this.block = int(cuda.threadIdx.x), int(cuda.blockIdx.x) * len(blocks) + row
+    row, groups = int(cuda.threadIdx.y), int(cuda.gridDim.x)
+    _this.thread, _this.blocks = int(cuda.threadIdx.x), groups * len(blocks)
+    _this.block = (groups - 1 - int(cuda.blockIdx.x)) * len(blocks) + row
+    _this.has_turn = False
     _this.barrier, _this.shuffles = blocks[row].barrier, blocks[row].shuffles
     _this.memory = cuda.shared.array(0, np.dtype(np.uint8)).ctypes.data + row * shared_bytes
     _this.requests, _this.groups, _this.deadline = [], [], time.monotonic() + _TIMEOUT
@@ -66,6 +68,24 @@ def thread() -> int:
 
 def block() -> int:
     return int(_this.block)
+
+
+def blocks() -> int:
+    return int(_this.blocks)
+
+
+def await_previous_kernel() -> None:
+    """Wait until the stream's earlier kernels have finished. Global memory is unsafe until then."""
+    _this.has_turn = True
+
+
+def admit_next_kernel() -> None:
+    """Let the stream's next kernel start, and run as far as `await_previous_kernel`."""
+
+
+def _require_turn() -> None:
+    if not _this.has_turn:
+        raise RuntimeError("a kernel touches global memory while the previous one may still run")
 
 
 def barrier() -> None:
@@ -115,6 +135,7 @@ def cache_policy(keep: int) -> int:
 
 def request(slot: int, address: int, policy: int) -> None:
     """Start copying a vector into the ring. It lands no sooner than it must."""
+    _require_turn()
     _this.requests.append((slot, address))
 
 
@@ -167,6 +188,7 @@ def store_pair(address: int, first: float, second: float) -> None:
 
 def load_bits(address: int) -> int:
     """Load the bytes from `address` to the next multiple of 8. Address 0 reads as 0."""
+    _require_turn()
     return int.from_bytes(ctypes.string_at(address, 8 - address % 8), "little") if address else 0
 
 
