@@ -176,7 +176,10 @@ def command_line(address: str) -> list[tuple[str, str]]:
     run = functools.partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
     commands = {"bnserve --help": ["--help"], "bnserve ls": ["ls", "--address", address]}
     calls = {name: functools.partial(run, [program, *words]) for name, words in commands.items()}
-    return [(name, report.duration(seconds)) for name, seconds in race(calls, samples=1, rounds=5).items()]
+    return [
+        (name, report.duration(seconds))
+        for name, seconds in race(calls, samples=1, rounds=5).items()
+    ]
 
 
 def main() -> None:

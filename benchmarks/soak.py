@@ -32,6 +32,8 @@ Figure = tuple[str, str, bool]
 """What was measured, its value in words, and whether the promise held."""
 
 BUDGET = 256 * MiB
+ROUND_BYTES = 64 << 10
+"""Roughly what one round of the workload adds to the history."""
 CHANNELS = 64
 BATCH = np.random.default_rng(0).random((16, CHANNELS), np.float32)  # 4 KiB
 
@@ -156,9 +158,10 @@ def sessions(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
 
 
 def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
-    """A round a second. The retention is a fifteenth of the run, so the store can level off."""
+    """A round a second. Receipts and history hold a fifteenth of the run, so they can level off."""
     rounds, rng, samples = _scaled(900, scale), random.Random(seed), []
-    with ServerProcess(folder, memory_budget=BUDGET, retention_seconds=rounds / 15) as server:
+    limits = {"retention_seconds": rounds / 15, "max_history_bytes": rounds * ROUND_BYTES // 15}
+    with ServerProcess(folder, memory_budget=BUDGET, **limits) as server:
         began = time.monotonic()
         for done in range(1, rounds + 1):
             workload.one_round(server, rng)

@@ -3,6 +3,7 @@
 A contender reads one JSON order a line, checks its result, runs it, and answers on one line.
 """
 
+import functools
 import json
 import socket
 import sys
@@ -31,21 +32,35 @@ def free_port() -> int:
 
 def take_orders(make_step: MakeStep) -> None:
     print(json.dumps("ready"), flush=True)
+    last = None
     for line in sys.stdin:
-        print(json.dumps(_run(make_step, **json.loads(line))), flush=True)
+        print(json.dumps(_run(make_step, line != last, **json.loads(line))), flush=True)
+        last = line
+
+
+@functools.lru_cache(1)
+def _tensors(*shape: int) -> np.ndarray:
+    sample = np.random.default_rng(0).normal(1, 2, (2, 1, *shape[1:])).astype(np.float32)
+    return np.repeat(sample, shape[0], axis=1)
 
 
 def _run(
-    make_step: MakeStep, shape: list[int], training: bool, clients: int, seconds: float
+    make_step: MakeStep,
+    is_new: bool,
+    shape: list[int],
+    training: bool,
+    clients: int,
+    seconds: float,
 ) -> Any:
-    sample = np.random.default_rng(0).normal(1, 2, (2, 1, *shape[1:])).astype(np.float32)
-    x, dy = np.repeat(sample, shape[0], axis=1)
+    """Take one turn at a cell, after a warm-up. The first turn also checks each client's result."""
+    x, dy = _tensors(*shape)
     steps = [make_step(number, x, dy if training else None) for number in range(clients)]
     start = threading.Barrier(clients)
 
     def work(step: Step) -> tuple[list[float], float]:
         try:
-            _check(step(), x, dy if training else None)
+            if is_new:
+                _check(step(), x, dy if training else None)
             step()
         finally:
             start.wait()
