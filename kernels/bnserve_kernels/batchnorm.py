@@ -30,10 +30,9 @@ def moments(
     x: TensorLike, *, axes: Axes = 1, mask: TensorLike | None = None, device: DeviceName = "cpu"
 ) -> Moments:
     """Compute the count, mean and biased variance of each channel."""
-    if mask is None:
-        result: Moments | None = load(device).fastpath.moments(x, axes)
-        if result is not None:
-            return result
+    result: Moments | None = load(device).fastpath.moments(x, axes, mask)
+    if result is not None:
+        return result
     return _moments(Batch(device, x, axes, mask))
 
 
@@ -59,12 +58,11 @@ def forward(
         raise invalid(
             "mean and variance", "both or neither", "only variance" if mean is None else "only mean"
         )
-    if mask is None and out is None:
-        result: Normalized | None = load(device).fastpath.forward(
-            x, axes, mean, variance, scale, bias, epsilon, epsilon_outside
-        )
-        if result is not None:
-            return result
+    result: Normalized | None = load(device).fastpath.forward(
+        x, axes, mean, variance, scale, bias, epsilon, epsilon_outside, mask, out
+    )
+    if result is not None:
+        return result
     batch = Batch(device, x, axes, mask)
     kernels, layout = batch.device, batch.layout
     scale, bias = batch.optional("scale", scale), batch.optional("bias", bias)
@@ -131,9 +129,9 @@ def backward(
     `sums` stand in for x's own where x is one shard of a batch, and come back as dscale and dbias.
     `recenter` measures dx's last term from the batch's own mean, whatever `mean` is (libnd4j).
     """
-    if training and not recenter and mask is out is sums is None:
+    if sums is None and not recenter:
         result: Gradients | None = load(device).fastpath.backward(
-            x, dy, mean, variance, axes, scale, epsilon, epsilon_outside
+            x, dy, mean, variance, axes, scale, epsilon, epsilon_outside, training, mask, out
         )
         if result is not None:
             return result

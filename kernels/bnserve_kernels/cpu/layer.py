@@ -9,9 +9,9 @@ import numpy as np
 from bnserve_kernels.arrays import Array
 from bnserve_kernels.cpu.jit.compile import entry, inline, native
 from bnserve_kernels.cpu.jit.dlpack import Tensor, address_of, read_vector, vector_of, write_vector
-from bnserve_kernels.cpu.jit.memory import address, c_function, pointer_at
-from bnserve_kernels.cpu.launch import PackedTiling, run_job
-from bnserve_kernels.cpu.tiling import Tiling, tiling_of
+from bnserve_kernels.cpu.jit.memory import address, allocate, free, pointer_at, reference
+from bnserve_kernels.cpu.tiling import TilingRef, tiling_of
+from bnserve_kernels.cpu.workers import run_job
 from bnserve_kernels.job import (
     FROZEN_GRADIENT,
     GRADIENT_SUMS,
@@ -28,8 +28,6 @@ SAVED_ROWS = 3
 """What Backward needs of its Forward: the mean, the biased variance and the scale, in float64."""
 _SCRATCH_ROWS = 4
 
-_allocate, _free = c_function("PyMem_RawMalloc"), c_function("PyMem_RawFree")
-
 
 def tilings(layout: Layout, training: bool, threads: int) -> tuple[Array, Array]:
     """Work out how `forward` and `backward` cut up tensors of one layout."""
@@ -37,13 +35,6 @@ def tilings(layout: Layout, training: bool, threads: int) -> tuple[Array, Array]
     there = tiling_of(layout, operation, spinning)
     back = tiling_of(layout, GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT))
     return np.array(there, np.int64), np.array(back, np.int64)
-
-
-@inline
-def _new_scratch(tiling: Tiling) -> Doubles:
-    """Allocate rows for the call's own use, followed by the slabs' partial sums."""
-    rows = _SCRATCH_ROWS + 3 * tiling.slabs
-    return pointer_at(np.float64, _allocate(8 * rows * tiling.channels))
 
 
 @native
@@ -61,15 +52,18 @@ def _read(exporter: int, tensor: Tensor, channels: int, target: Doubles, absent:
 
 @inline
 def _job(
-    tiling: Tiling,
+    tiling: TilingRef,
     operation: int,
     tensors: tuple[int, int, int],
     saved: Doubles,
-    scratch: Doubles,
     epsilon: float,
 ) -> Job:
-    """Describe a call on x, dy and out. Forward and Backward use the scratch rows differently."""
-    channels = tiling.channels
+    """Describe a call on x, dy and out. Its `bias` starts new scratch memory, or is null.
+
+    Forward and Backward use the scratch rows differently. The slabs' partial sums follow them.
+    """
+    channels, rows = tiling.channels, _SCRATCH_ROWS + 3 * tiling.slabs
+    scratch = pointer_at(np.float64, allocate(8 * rows * channels))
     return Job(
         operation=operation,
         x=pointer_at(np.uint8, tensors[0]),
@@ -97,7 +91,7 @@ def _job(
 def forward(
     exporter: int,
     form: Integers,
-    packed: PackedTiling,
+    tiling: TilingRef,
     workers: Integers,
     threads: int,
     saved: Doubles,
@@ -110,18 +104,18 @@ def forward(
     variance: Tensor,
 ) -> int:
     """Write y and the rows of `saved`. Without a `mean` the statistics are the batch's own."""
-    tiling, tensors = packed[0], (address_of(exporter, x, form), 0, address_of(exporter, y, form))
-    channels, scratch = tiling.channels, _new_scratch(tiling)
-    job = _job(tiling, NORMALIZE if mean else MOMENTS | NORMALIZE, tensors, saved, scratch, epsilon)
-    is_ready = bool(scratch) and tensors[0] != 0 and tensors[2] != 0
+    tensors = address_of(exporter, x, form), 0, address_of(exporter, y, form)
+    channels = tiling.channels
+    job = _job(tiling, NORMALIZE if mean else MOMENTS | NORMALIZE, tensors, saved, epsilon)
+    is_ready = bool(job.bias) and tensors[0] != 0 and tensors[2] != 0
     is_ready = is_ready and _read(exporter, scale, channels, job.scale, 1.0) != 0
     is_ready = is_ready and _read(exporter, bias, channels, job.bias, 0.0) != 0
     if mean:
         is_ready = is_ready and _read(exporter, mean, channels, job.mean, 0.0) != 0
         is_ready = is_ready and _read(exporter, variance, channels, job.variance, 1.0) != 0
     if is_ready:
-        run_job(tiling, job, workers, threads)
-    _free(address(scratch))
+        run_job(tiling, reference(job), workers, threads)
+    free(address(job.bias))
     return is_ready
 
 
@@ -129,7 +123,7 @@ def forward(
 def backward(
     exporter: int,
     form: Integers,
-    packed: PackedTiling,
+    tiling: TilingRef,
     workers: Integers,
     threads: int,
     saved: Doubles,
@@ -142,23 +136,22 @@ def backward(
     dbias: Tensor,
 ) -> int:
     """Write the gradients of the `forward` that filled `saved`. The last two may be absent."""
-    tiling = packed[0]
     tensors = (
         address_of(exporter, x, form),
         address_of(exporter, dy, form),
         address_of(exporter, dx, form),
     )
-    channels, scratch = tiling.channels, _new_scratch(tiling)
+    channels = tiling.channels
     operation = GRADIENT_SUMS | (INPUT_GRADIENT if training else FROZEN_GRADIENT)
-    job = _job(tiling, operation, tensors, saved, scratch, epsilon)
+    job = _job(tiling, operation, tensors, saved, epsilon)
     scales, biases = vector_of(exporter, dscale, channels), vector_of(exporter, dbias, channels)
-    is_ready = bool(scratch) and tensors[0] != 0 and tensors[1] != 0 and tensors[2] != 0
+    is_ready = bool(job.bias) and tensors[0] != 0 and tensors[1] != 0 and tensors[2] != 0
     is_ready &= bool(dscale) == bool(scales.address) and bool(dbias) == bool(biases.address)
     if is_ready:
-        run_job(tiling, job, workers, threads)
+        run_job(tiling, reference(job), workers, threads)
         if dscale:
             write_vector(scales, channels, job.dscale)
         if dbias:
             write_vector(biases, channels, job.dbias)
-    _free(address(scratch))
+    free(address(job.bias))
     return is_ready

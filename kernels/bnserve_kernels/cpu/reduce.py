@@ -3,39 +3,52 @@
 A short chain of values is summed in registers, then added to a table with one column for each
 column of the matrix, or for each planar channel. For float64 data that addition is compensated,
 so the error does not grow with the count.
+
+The moments of narrower data are summed with no shift while the means are small beside the spread.
+Wherever a shift turns out to be too far from the mean, the sums are taken again about that mean.
 """
 
 import math
 
+import numpy as np
+
 from bnserve_kernels import formulas
-from bnserve_kernels.cpu.jit import simd
+from bnserve_kernels.cpu.jit import memory, simd
 from bnserve_kernels.cpu.jit.compile import inline, native, specialized
-from bnserve_kernels.cpu.jit.simd import DTYPE, FLOAT64, LANES, Lanes
+from bnserve_kernels.cpu.jit.simd import DTYPE, FLOAT32, FLOAT64, LANES, UINT8, Lanes
 from bnserve_kernels.cpu.tiling import (
+    MASKED,
     PITCH,
     PLANAR,
-    RAGGED,
     READS_DY,
-    READS_X,
+    SHORT,
     Block,
+    JobRef,
+    Tensors,
     Tile,
-    Tiling,
+    TilingRef,
     blocks_of,
     columns_of,
-    counted,
     divide_up,
     fetch,
     gather,
     lanes_in,
-    raggedness,
     sample_of,
+    shortness,
     spread,
+    tensors_of,
+    variant_of,
 )
-from bnserve_kernels.job import FROZEN_GRADIENT, GRADIENT_SUMS, MOMENTS, Doubles, Job
+from bnserve_kernels.job import FROZEN_GRADIENT, GRADIENT_SUMS, MOMENTS, Bytes, Doubles
+
+_SHIFTED, _OVERLAPS = 2 * SHORT, 4 * SHORT
+"""Flags of a variant: some shift is not zero, and the vector steps back over the one before."""
 
 # The rows of the table. What rounding dropped from a sum lies LOST further on.
 TOTAL, PRODUCTS, COUNT, LOST, SHIFT = 0, PITCH, 2 * PITCH, 3 * PITCH, 6 * PITCH
 TABLE_SIZE = 7 * PITCH
+INV_STD, GAIN, INV_ROOT = range(4 * PITCH, TABLE_SIZE, PITCH)
+"""Rows that are filled once the sums are complete."""
 
 Sums = tuple[Lanes, Lanes, Lanes]
 """(total, products, count)."""
@@ -60,22 +73,41 @@ def _minus(x: Lanes, shift: Lanes) -> Lanes:
 
 
 @inline
-def _add(variant: int, job: Job, sums: Sums, shift: Lanes, at: int, lanes: int, seen: int) -> Sums:
-    """Add the vector at element `at` to `sums`, but for its first `seen` lanes."""
-    live = counted(variant, job, at, lanes) & simd.lanes_between(seen, LANES)
-    u = centered = simd.where(live, _minus(simd.load(variant, job.x, at, lanes), shift), 0.0)
-    if variant & READS_DY:
-        u = simd.where(live, simd.load(variant, job.dy, at, lanes), 0.0)
-    return (
-        sums[0] + u,
-        simd.multiply_add(u, centered, sums[1]),
-        sums[2] + simd.where(live, simd.splat(1.0), 0.0),
-    )
+def _load(variant: int, tensor: Bytes, at: int, lanes: int, live: Lanes, fill: Lanes) -> Lanes:
+    """Load a vector as float64, with `fill` in the lanes that are not `live`."""
+    values = simd.load(variant, tensor, at, lanes)
+    is_whole = variant & (DTYPE | UINT8 | MASKED | _OVERLAPS) == FLOAT32
+    if is_whole or variant & DTYPE == FLOAT64:
+        return simd.where(live, values, fill)
+    singles = simd.where(live, simd.astype(np.float32, values), simd.astype(np.float32, fill))
+    return simd.widen(singles)
 
 
 @inline
-def _accumulate_lanes(variant: int, sums: Doubles, more: Lanes, fresh: Lanes) -> None:
-    before, more = simd.read(sums, LANES), simd.where(fresh, more, 0.0)
+def _no_sums() -> Sums:
+    return simd.splat(0.0), simd.splat(0.0), simd.splat(np.float32(0))
+
+
+@inline
+def _add(
+    variant: int, tensors: Tensors, sums: Sums, shift: Lanes, at: int, lanes: int, seen: int
+) -> Sums:
+    """Add the vector at element `at` to `sums`, but for its first `seen` lanes."""
+    (total, products, count), live, zero = sums, simd.lanes_between(seen, lanes), simd.splat(0.0)
+    if variant & MASKED:
+        live = live & (simd.astype(np.uint32, simd.read(tensors.mask + at, lanes)) > 0)
+        count = count + simd.where(live, simd.splat(np.float32(1)), 0.0)
+    fill = shift if variant & (_SHIFTED | READS_DY) == _SHIFTED else zero
+    x = _load(variant, tensors.x, at, lanes, live, fill)
+    u = centered = _minus(x, shift) if variant & _SHIFTED else x
+    if variant & READS_DY:
+        u = _load(variant & ~UINT8, tensors.dy, at, lanes, live, zero)
+    return total + u, simd.multiply_add(u, centered, products), count
+
+
+@inline
+def _accumulate_lanes(variant: int, sums: Doubles, more: Lanes) -> None:
+    before = simd.read(sums, LANES)
     simd.write(sums, before + more, LANES)
     if variant & DTYPE == FLOAT64:
         simd.write(
@@ -92,7 +124,7 @@ def _accumulate(variant: int, sums: Doubles, more: float) -> None:
 
 
 @inline
-def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
+def _sum_columns(variant: int, tensors: Tensors, block: Block, table: Doubles) -> None:
     # The rows of a chain lie far apart, so that each place in it reads memory in order.
     lanes, gap = lanes_in(variant, block), divide_up(block.rows, block.depth)
     for top in range(gap):
@@ -100,24 +132,24 @@ def _sum_columns(variant: int, job: Job, block: Block, table: Doubles) -> None:
         for left in range(0, block.length, LANES):
             # The last vector of a row steps back over the one before, to stay inside the row.
             column = min(left, block.length - lanes)
-            shift, sums = (
-                simd.read(table + SHIFT + column, LANES),
-                (simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)),
-            )
+            shift, sums = simd.read(table + SHIFT + column, LANES), _no_sums()
             at = block.start + top * block.stride + column
             for _ in range(depth):
-                fetch(variant, job, at + block.ahead)
-                sums = _add(variant, job, sums, shift, at, lanes, 0)
+                fetch(variant, tensors, at + block.ahead)
+                sums = _add(variant, tensors, sums, shift, at, lanes, 0)
                 at += gap * block.stride
-            fresh = simd.lanes_between(left - column, lanes)
-            _accumulate_lanes(variant, table + TOTAL + column, sums[0], fresh)
-            _accumulate_lanes(variant, table + PRODUCTS + column, sums[1], fresh)
-            if variant & RAGGED:
-                _accumulate_lanes(variant, table + COUNT + column, sums[2], fresh)
+            if left != column or variant & SHORT:
+                fresh = simd.lanes_between(left - column, lanes)
+                total, products = simd.where(fresh, sums[0], 0.0), simd.where(fresh, sums[1], 0.0)
+                sums = total, products, simd.where(fresh, sums[2], 0.0)
+            _accumulate_lanes(variant, table + TOTAL + column, sums[0])
+            _accumulate_lanes(variant, table + PRODUCTS + column, sums[1])
+            if variant & MASKED:
+                _accumulate_lanes(0, table + COUNT + column, simd.astype(np.float64, sums[2]))
 
 
 @inline
-def _sum_planes(variant: int, job: Job, block: Block, table: Doubles) -> None:
+def _sum_planes(variant: int, tensors: Tensors, block: Block, table: Doubles) -> None:
     lanes, chain = lanes_in(variant, block), (32 if variant & DTYPE == FLOAT64 else 256) * LANES
     for top in range(0, block.rows, block.depth):
         for run in range(block.runs):
@@ -125,46 +157,51 @@ def _sum_planes(variant: int, job: Job, block: Block, table: Doubles) -> None:
             for left in range(0, block.length, chain):
                 length = min(chain, block.length - left)
                 start = block.start + top * block.stride + run * block.run_stride + left
-                # Two sets of sums take turns, so that an addition need not wait for the last.
-                sums = others = (simd.splat(0.0), simd.splat(0.0), simd.splat(0.0))
+                sums = others = _no_sums()
                 for _ in range(min(block.depth, block.rows - top)):
                     for at in range(start, start + length - LANES + 1, LANES):
-                        fetch(variant, job, at + block.ahead)
-                        sums, others = others, _add(variant, job, sums, shift, at, LANES, 0)
+                        fetch(variant, tensors, at + block.ahead)
+                        sums = _add(variant, tensors, sums, shift, at, LANES, 0)
+                        # With few registers to a vector, an addition would wait for the last.
+                        sums, others = (others, sums) if simd.WIDE else (sums, others)
                     if length % LANES:
                         at, seen = start + length - lanes, lanes - length % LANES
-                        fetch(variant, job, at + block.ahead)
-                        sums, others = others, _add(variant, job, sums, shift, at, lanes, seen)
+                        fetch(variant, tensors, at + block.ahead)
+                        sums = _add(variant | _OVERLAPS, tensors, sums, shift, at, lanes, seen)
                     start += block.stride
-                _accumulate(variant, table + TOTAL + run, simd.total(sums[0] + others[0]))
-                _accumulate(variant, table + PRODUCTS + run, simd.total(sums[1] + others[1]))
-                if variant & RAGGED:
-                    table[COUNT + run] += simd.total(sums[2] + others[2])
+                if simd.WIDE:
+                    sums = sums[0] + others[0], sums[1] + others[1], sums[2] + others[2]
+                _accumulate(variant, table + TOTAL + run, simd.total(sums[0]))
+                _accumulate(variant, table + PRODUCTS + run, simd.total(sums[1]))
+                if variant & MASKED:
+                    table[COUNT + run] += simd.total(sums[2])
 
 
-_VARIANTS = [dtype | READS_X | dy for dtype in range(DTYPE + 1) for dy in (0, READS_DY)]
+_NARROW = [*range(FLOAT64), FLOAT32 | UINT8]
+_READS = [*_NARROW, FLOAT64, *(dtype | MASKED for dtype in range(DTYPE + 1))]
+_VARIANTS = [*_NARROW, *(read | _SHIFTED | dy for read in _READS for dy in (0, READS_DY))]
 _columns = specialized(_sum_columns, _VARIANTS)
 _planes = specialized(_sum_planes, [variant | PLANAR for variant in _VARIANTS])
 
 
 @native
-def _sum_block(tiling: Tiling, job: Job, block: Block, table: Doubles) -> None:
-    """Add a block to the table, whose SHIFT row is filled."""
-    variant = tiling.variant | raggedness(job, block) | READS_X
-    variant |= READS_DY if job.operation & GRADIENT_SUMS else 0
+def _sum_block(tiling: TilingRef, job: JobRef, block: Block, table: Doubles, shifts: int) -> None:
+    """Add a block to the table, whose SHIFT row is filled if it has any `shifts`."""
+    variant, tensors = variant_of(tiling, job) | shortness(block), tensors_of(job)
+    variant |= (READS_DY if job.operation & GRADIENT_SUMS else 0) | (_SHIFTED if shifts else 0)
     if variant & PLANAR:
-        _planes(variant, job, block, table)
+        _planes(variant, tensors, block, table)
     else:
-        _columns(variant, job, block, table)
+        _columns(variant, tensors, block, table)
 
 
 @inline
-def _sum_rows(job: Job) -> range:
+def _sum_rows(job: JobRef) -> range:
     return range(0, LOST if job.mask else COUNT, PITCH)
 
 
 @native
-def _clear(tiling: Tiling, job: Job, columns: int, table: Doubles) -> None:
+def _clear(tiling: TilingRef, job: JobRef, columns: int, table: Doubles) -> None:
     for row in _sum_rows(job):
         for column in range(columns):
             table[row + column] = 0.0
@@ -173,127 +210,147 @@ def _clear(tiling: Tiling, job: Job, columns: int, table: Doubles) -> None:
 
 
 @native
-def _restore(tiling: Tiling, job: Job, columns: int, table: Doubles) -> None:
+def _restore(tiling: TilingRef, columns: int, table: Doubles) -> None:
     """Give back to the sums what rounding dropped. Beside an infinite sum that is NaN."""
-    for row in _sum_rows(job):
+    for row in (TOTAL, PRODUCTS):
         for at in range(row, row + columns if tiling.variant & DTYPE == FLOAT64 else 0):
-            table[at] += table[LOST + at] if math.isfinite(table[at]) else 0.0
+            total, lost = table[at], table[LOST + at]
+            table[at] = total + lost if abs(total) < math.inf else total
+
+
+@inline
+def _shift(is_wide: bool, estimate: float) -> float:
+    """Choose what to sum moments about: a value that the loops can put in place of a masked one."""
+    shift = estimate if is_wide else np.float64(np.float32(estimate))
+    # An infinite shift would turn an infinite mean into NaN.
+    return float(shift) if abs(shift) < math.inf else 0.0
 
 
 @native
 def _sum_blocks(
-    tiling: Tiling, job: Job, tile: Tile, block: Block, rest: Block, table: Doubles
+    tiling: TilingRef, job: JobRef, tile: Tile, block: Block, rest: Block, table: Doubles
 ) -> None:
     """Leave in the table one column of sums for each channel, taken about `job.mean`."""
-    columns = columns_of(tiling, block)
+    columns, means = columns_of(tiling, block), job.mean + tile.first
+    is_wide, is_estimate = tiling.variant & DTYPE == FLOAT64, job.operation & MOMENTS
+    shifts = int(is_wide or bool(job.mask) or not is_estimate)
     for channel in range(tile.channels):
-        shift = job.mean[tile.first + channel]
-        # An infinite shift would turn an infinite mean into NaN.
-        useless = job.operation & MOMENTS and not math.isfinite(shift)
-        table[SHIFT + channel] = 0.0 if useless else shift
-    spread(tiling, tile.channels, columns, table + SHIFT)
+        shift = _shift(is_wide, means[channel]) if is_estimate else means[channel]
+        table[SHIFT + channel] = shift
+        shifts += shift != 0
+    if shifts:
+        spread(tiling, tile.channels, columns, table + SHIFT)
     _clear(tiling, job, columns, table)
-    _sum_block(tiling, job, block, table)
+    _sum_block(tiling, job, block, table, shifts)
     if rest.rows:
-        _sum_block(tiling, job, rest, table)
-    _restore(tiling, job, columns, table)
+        _sum_block(tiling, job, rest, table, shifts)
+    _restore(tiling, columns, table)
     for row in _sum_rows(job):
         gather(tiling, tile.channels, columns, table + row)
 
 
 @inline
-def _partials(tiling: Tiling, job: Job, tile: Tile, slab: int, row: int) -> Doubles:
+def _partials(tiling: TilingRef, job: JobRef, tile: Tile, slab: int, row: int) -> Doubles:
     return job.partials + ((slab * 3 + row // PITCH) * tiling.channels + tile.first)
 
 
 @native
-def sum_slab(tiling: Tiling, job: Job, tile: Tile, table: Doubles) -> None:
+def sum_slab(tiling: TilingRef, job: JobRef, tile: Tile, table: Doubles) -> None:
     """Sum a tile into the table, and into `job.partials` where there are several slabs."""
     whole, rest = blocks_of(tiling, tile, tiling.sum_ahead)
     _sum_blocks(tiling, job, tile, whole, rest, table)
     if tiling.slabs > 1:
         for row in _sum_rows(job):
             partials = _partials(tiling, job, tile, tile.slab, row)
-            for channel in range(tile.channels):
-                partials[channel] = table[row + channel]
+            memory.copy_bytes(partials, table + row, 8 * tile.channels)
 
 
 @native
-def _merge_slabs(tiling: Tiling, job: Job, tile: Tile, table: Doubles) -> None:
+def _merge_slabs(tiling: TilingRef, job: JobRef, tile: Tile, table: Doubles) -> None:
     """Leave in the table the sums over all slabs, and report a mask's counts."""
     if tiling.slabs > 1:
         _clear(tiling, job, tile.channels, table)
         for row in _sum_rows(job):
             for slab in range(tiling.slabs):
-                partials = _partials(tiling, job, tile, slab, row)
+                partials, variant = _partials(tiling, job, tile, slab, row), tiling.variant
                 for channel in range(tile.channels):
-                    _accumulate(tiling.variant, table + row + channel, partials[channel])
-        _restore(tiling, job, tile.channels, table)
+                    _accumulate(variant, table + row + channel, partials[channel])
+        _restore(tiling, tile.channels, table)
     if job.mask:
         for channel in range(tile.channels):
             job.counts[tile.first + channel] = table[COUNT + channel]
+            if not table[COUNT + channel]:  # Its mean may be anything, even NaN.
+                table[PRODUCTS + channel] = 0.0
 
 
 @native
-def _set_moments(tiling: Tiling, job: Job, tile: Tile, count: int, table: Doubles) -> int:
+def _set_moments(tiling: TilingRef, job: JobRef, tile: Tile, count: int, table: Doubles) -> int:
     """Turn the sums into means and variances. Return how many channels lost digits that way."""
     # variance = squares − offset² magnifies rounding by 1 + offset²/variance.
-    allowed, far = 1.0 if tiling.variant & DTYPE == FLOAT64 else 256.0, 0
+    is_wide, far = tiling.variant & DTYPE == FLOAT64, 0
+    allowed = 1.0 if is_wide else 64.0
     means, variances = job.mean + tile.first, job.variance + tile.first
+    for channel in range(0 if job.mask else tile.channels):
+        table[COUNT + channel] = count
     for channel in range(tile.channels):
-        shift = means[channel] if math.isfinite(means[channel]) else 0.0
-        values = table[COUNT + channel] if job.mask else float(count)
+        shift = _shift(is_wide, means[channel])
         mean, variance = formulas.moments_from_sums(
-            values, shift, table[TOTAL + channel], table[PRODUCTS + channel]
+            table[COUNT + channel], shift, table[TOTAL + channel], table[PRODUCTS + channel]
         )
         means[channel], variances[channel] = mean, variance
-        near = ((mean - shift) ** 2 <= allowed * variance) & (variance < math.inf)
-        far += math.isfinite(mean) & (not near)
+        near = ((mean - shift) * (mean - shift) <= allowed * variance) & (variance < math.inf)
+        far += (abs(mean) < math.inf) & (not near)
     return far
 
 
 @native
-def estimate_means(tiling: Tiling, job: Job, tile: Tile, table: Doubles) -> None:
-    """Set `job.mean` to the means of a sample, for the sums to be taken about."""
-    for channel in range(tile.channels):
-        job.mean[tile.first + channel] = 0.0
+def estimate_means(tiling: TilingRef, job: JobRef, tile: Tile, table: Doubles) -> None:
+    """Set `job.mean` to what the sums are to be taken about: 0, or the means of a sample."""
+    means = job.mean + tile.first
+    memory.set_bytes(means, 0, 8 * tile.channels)
+    if not tiling.sample:
+        return
     sample = sample_of(tiling, tile)
     _sum_blocks(tiling, job, tile, sample, Block(0, 0, 0, 0, 0, 0, 0, 0), table)
     count = sample.rows * sample.runs * sample.length // tile.channels
-    _set_moments(tiling, job, tile, count, table)
+    if not _set_moments(tiling, job, tile, count, table) and tiling.variant & DTYPE != FLOAT64:
+        memory.set_bytes(means, 0, 8 * tile.channels)
 
 
 @inline
-def finalize_moments(tiling: Tiling, job: Job, tile: Tile, table: Doubles) -> None:
-    """Set the means and variances, summing again where an estimate was too far from its mean."""
-    for attempts_left in (2, 1, 0):
-        _merge_slabs(tiling, job, tile, table)
-        if not _set_moments(tiling, job, tile, job.values, table) or not attempts_left:
-            return
-        for slab in range(tiling.slabs):
-            sum_slab(tiling, job, Tile(tile.first, tile.channels, slab), table)
+def _fill_factors(outside: int, job: JobRef, tile: Tile, table: Doubles) -> None:
+    variances, epsilon = job.variance + tile.first, job.epsilon
+    for at in range(tile.channels):
+        inv_std = formulas.inv_std(variances[at], epsilon, outside != 0)
+        table[INV_ROOT + at] = formulas.inv_root(variances[at], inv_std, outside != 0)
+        table[INV_STD + at] = table[GAIN + at] = inv_std
 
 
-@inline
-def factors(job: Job, channel: int) -> tuple[float, float, float]:
-    """Return one channel's (inv_std, gain, inv_root), where gain is scale·inv_std."""
-    variance, outside = job.variance[channel], job.epsilon_outside != 0
-    inv_std = formulas.inv_std(variance, job.epsilon, outside)
-    gain = inv_std * job.scale[channel] if job.scale else inv_std
-    return inv_std, gain, formulas.inv_root(variance, inv_std, outside)
+_factors = specialized(_fill_factors, [0, 1])
 
 
 @native
-def finalize_gradients(tiling: Tiling, job: Job, tile: Tile, table: Doubles) -> None:
-    """Set dscale and dbias from the sums, and dmean and dvariance if the job asks for them."""
+def set_factors(job: JobRef, tile: Tile, table: Doubles) -> None:
+    """Fill the table's rows of inv_std, of inv_root and of the gain, which is scale·inv_std."""
+    _factors(job.epsilon_outside, job, tile, table)
+    scales = job.scale + tile.first
+    for at in range(tile.channels if job.scale else 0):
+        table[GAIN + at] *= scales[at]
+
+
+@native
+def finalize(tiling: TilingRef, job: JobRef, tile: Tile, table: Doubles) -> int:
+    """Set a tile's per-channel results from its sums. Return how many need to be summed again."""
     _merge_slabs(tiling, job, tile, table)
+    if job.operation & MOMENTS:
+        return _set_moments(tiling, job, tile, job.values, table)
+    set_factors(job, tile, table)
+    dscale, dbias = job.dscale + tile.first, job.dbias + tile.first
     for at in range(tile.channels):
-        channel = tile.first + at
-        job.dscale[channel] = table[PRODUCTS + at] * factors(job, channel)[0]
-        job.dbias[channel] = table[TOTAL + at]
-    if job.operation & FROZEN_GRADIENT:
-        for channel in range(tile.first, tile.first + tile.channels):
-            _, gain, inv_root = factors(job, channel)
-            job.dmean[channel], job.dvariance[channel] = formulas.statistics_gradient(
-                gain, inv_root, job.dscale[channel], job.dbias[channel]
-            )
+        dscale[at], dbias[at] = table[PRODUCTS + at] * table[INV_STD + at], table[TOTAL + at]
+    dmean, dvariance = job.dmean + tile.first, job.dvariance + tile.first
+    for at in range(tile.channels if job.operation & FROZEN_GRADIENT else 0):
+        dmean[at], dvariance[at] = formulas.statistics_gradient(
+            table[GAIN + at], table[INV_ROOT + at], dscale[at], dbias[at]
+        )
+    return 0

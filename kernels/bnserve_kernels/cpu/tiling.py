@@ -8,28 +8,28 @@ as a matrix in which each column belongs to one channel, with short rows folded 
 """
 
 import math
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from bnserve_kernels.arrays import FLOATS
-from bnserve_kernels.cpu.jit.compile import inline
+from bnserve_kernels.cpu.jit.compile import PointerType, inline, type_of
 from bnserve_kernels.cpu.jit.memory import LINE, Pointer, address, copy_bytes, prefetch
-from bnserve_kernels.cpu.jit.simd import DTYPE, FLOAT64, LANES, Lanes, itemsize, lanes_between, read
-from bnserve_kernels.job import GRADIENT_SUMS, REDUCTIONS, Doubles, Job
+from bnserve_kernels.cpu.jit.simd import LANES, UINT8, itemsize
+from bnserve_kernels.job import GRADIENT_SUMS, MOMENTS, REDUCTIONS, Bytes, Doubles, Job
 from bnserve_kernels.layout import Layout
 
-# A variant says which copy of a loop runs: one of the dtypes, and any of the flags.
-PLANAR = 4
-READS_X = 8
-READS_DY = 16
-RAGGED = 32
-"""There is a mask, or the runs are shorter than a vector."""
+# A variant says which copy of a loop runs: one of the dtypes, and any of these flags and simd's.
+PLANAR = 16
+READS_DY = 32
+MASKED = 64
+SHORT = 128
+"""The runs are shorter than a vector."""
 
-WIDTH = 1024
-"""The most columns, or planar channels, in a tile: their sums and terms stay in the L1 cache."""
+WIDTH = 2048
+"""The most columns, or planar channels, in a tile: their terms stay in the L1 cache."""
 PITCH = WIDTH + LANES
-"""Elements between the rows of a scratch table, which an even 1024 would put in one cache set."""
+"""Elements between the rows of a scratch table, which an even 2048 would put in one cache set."""
 
-# These sizes were measured on cores with 48 KiB of L1 and 1 MiB of L2 cache.
+# These sizes were measured on cores with 32 to 48 KiB of L1 and 512 KiB to 1 MiB of L2 cache.
 _KIB, _MIB = 1 << 10, 1 << 20
 _SHARED = 256 * _KIB
 """Less work than this many bytes of float32 is over before another core would have helped."""
@@ -38,7 +38,7 @@ _CACHED = 256 * _KIB
 """The bytes of a tile that is to stay in the L2 cache, beside its output and the next tile."""
 _NEAR = 8 * _MIB
 """Inputs no larger than this are likely to be in some cache already."""
-_STREAMED = 48 * _MIB
+_STREAMED = 28 * _MIB
 """Inputs and output larger than this together are gone from the cache by the end of the call."""
 _STRETCH = 2 * _KIB
 """Memory is slow in shorter stretches."""
@@ -70,10 +70,26 @@ class Tiling(NamedTuple):
     sum_ahead: int
     write_ahead: int
     """How many elements ahead each pass prefetches."""
+    sample: int
+    """Rows from which the means are estimated. With none, the first sums are taken about zero."""
     shared: int
     """Whether the tensor is large enough to be worth other threads."""
     streamed: int
     """Whether the output would only push the input out of the cache."""
+
+
+TilingRef: TypeAlias = Annotated[Any, PointerType(type_of(Tiling))]
+"""Points to a `Tiling`, which Python passes as an int64 array."""
+JobRef: TypeAlias = Annotated[Job, PointerType(type_of(Job))]
+
+
+class Tensors(NamedTuple):
+    """What a loop needs of its job."""
+
+    x: Bytes
+    dy: Bytes
+    mask: Bytes
+    out: Bytes
 
 
 class Tile(NamedTuple):
@@ -122,7 +138,7 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
 
     # Small planes waste lanes, so with enough rows to repay the set-up they are summed as columns.
-    as_columns = sums and inner <= WIDTH // LANES and outer >= 64
+    as_columns = sums and inner <= 64 and outer >= 64
     planar, fold, pieces = inner >= LANES and not as_columns, 1, 1
     if planar:
         group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
@@ -131,12 +147,10 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
         if outer < 4 * slabs:
             pieces = max(1, min(slabs, inner // 1024))
     else:
-        # Terms that fell out of the L1 cache would queue behind the loads from memory.
-        width = WIDTH // 2 if streamed and itemsize == 8 else WIDTH
         wanted = 1 if by_rows else tiles
-        group, slabs = _cut_columns(outer, channels, inner, itemsize, wanted, width)
+        group, slabs = _cut_columns(outer, channels, inner, itemsize, wanted)
         slabs = spinning if by_rows else slabs
-        fold = _fold(outer, channels * inner) if group >= channels > 0 else 1
+        fold = _fold(outer, channels * inner, size > _NEAR) if group >= channels > 0 else 1
     rows = _even_part(outer, divide_up(slabs, pieces), fold)
     length = min(inner, _even_part(inner, pieces, 2 * LANES))
     slabs = max(1, divide_up(outer, rows) * divide_up(inner, length))
@@ -149,7 +163,10 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
         return divide_up(distance // itemsize, stretch) * stride
 
     if not planar:
-        depth, sum_ahead = (8, 512 // itemsize) if near else (4, ahead(2 * _KIB // inputs))
+        if size * inputs <= _STREAMED:
+            depth, sum_ahead = 32 // inputs if itemsize == 2 and near else 8, 512 // itemsize
+        else:
+            depth, sum_ahead = 4, ahead(2 * _KIB // inputs)
     elif length * itemsize >= _KIB:
         depth, sum_ahead = 1, ahead(4 * _KIB // inputs)
     else:
@@ -159,6 +176,10 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
     if streamed and sums and slabs == 1 and itemsize > 2:
         # Load the next group while writing this one. Halves leave time for that as they are summed.
         write_ahead = stretch
+
+    # Sums of float64 need a close estimate. Others seldom need any, and few are soon taken again.
+    is_estimated = outer * inner > 128 if itemsize == 8 else outer * inner >= 1024 and size >= _MIB
+    sample = min(outer, 2 if planar else 32) if is_estimated and operation & MOMENTS else 0
 
     return Tiling(
         variant=FLOATS.index(layout.dtype) | PLANAR * planar,
@@ -174,6 +195,7 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
         depth=depth,
         sum_ahead=sum_ahead,
         write_ahead=write_ahead,
+        sample=sample,
         shared=shared,
         streamed=streamed,
     )
@@ -191,20 +213,24 @@ def _cut_planes(outer: int, channels: int, plane: int, tiles: int, sums: bool) -
 
 
 def _cut_columns(
-    outer: int, channels: int, inner: int, itemsize: int, tiles: int, width: int
+    outer: int, channels: int, inner: int, itemsize: int, tiles: int
 ) -> tuple[int, int]:
     """Choose (group, slabs) for a matrix. Whole rows are quicker, so groups are few."""
-    groups = max(1, divide_up(channels, max(LANES, width // inner // LANES * LANES)))
+    groups = max(1, divide_up(channels, max(LANES, WIDTH // inner // LANES * LANES)))
     # Each slab pays for its own sums and terms, which a few rows would not repay.
     most_slabs = outer * inner // 256 * 2
     if not most_slabs:
-        groups = max(groups, min(tiles, channels * inner * itemsize // 512))
+        narrow = channels * inner // (WIDTH // 4)  # Their sums stay in the L1 cache.
+        groups = max(groups, narrow + narrow % 2, min(tiles, channels * inner * itemsize // 512))
     slabs = min(divide_up(tiles, groups), most_slabs)
     return _even_part(channels, groups, LANES), max(1, slabs + slabs % 2 * (slabs > 1))
 
 
-def _fold(rows: int, width: int) -> int:
+def _fold(rows: int, width: int, is_large: bool) -> int:
     """Choose the fold that takes least time, counted in vectors."""
+    whole = LANES // math.gcd(width, LANES)
+    if is_large and 256 < whole * width <= WIDTH and whole <= rows:
+        return whole  # Only rows of whole vectors can be written straight past the cache.
 
     def cost(fold: int) -> float:
         columns = fold * width
@@ -220,13 +246,13 @@ def _even_part(total: int, parts: int, multiple: int) -> int:
 
 
 @inline
-def tile_at(tiling: Tiling, group: int, slab: int) -> Tile:
+def tile_at(tiling: TilingRef, group: int, slab: int) -> Tile:
     first = group * tiling.group
     return Tile(first, min(tiling.group, tiling.channels - first), slab)
 
 
 @inline
-def blocks_of(tiling: Tiling, tile: Tile, ahead: int) -> tuple[Block, Block]:
+def blocks_of(tiling: TilingRef, tile: Tile, ahead: int) -> tuple[Block, Block]:
     """Split a tile into its whole rows, and what the fold leaves over."""
     pieces = divide_up(tiling.inner, tiling.length)
     top, left = tile.slab // pieces * tiling.rows, tile.slab % pieces * tiling.length
@@ -253,25 +279,24 @@ def blocks_of(tiling: Tiling, tile: Tile, ahead: int) -> tuple[Block, Block]:
 
 
 @inline
-def sample_of(tiling: Tiling, tile: Tile) -> Block:
-    """Pick a few values of each channel from evenly spaced rows. float64 needs more of them."""
-    stride, precise = tiling.channels * tiling.inner, tiling.variant & DTYPE == FLOAT64
+def sample_of(tiling: TilingRef, tile: Tile) -> Block:
+    """Pick a few values of each channel from evenly spaced rows."""
     if tiling.variant & PLANAR:
-        rows, runs, length = 2, tile.channels, min(tiling.inner, 2 * LANES if precise else LANES)
+        runs, length = tile.channels, min(tiling.inner, 2 * LANES)
     else:
-        rows, runs, length = 32, 1, tile.channels * tiling.inner
-    rows = min(rows if precise else 1, tiling.outer)
-    spacing = tiling.outer // max(rows, 1) * stride
-    return Block(tile.first * tiling.inner, rows, spacing, runs, tiling.inner, length, 8, 0)
+        runs, length = 1, tile.channels * tiling.inner
+    start, rows = tile.first * tiling.inner, tiling.sample
+    spacing = tiling.outer // rows * tiling.channels * tiling.inner
+    return Block(start, rows, spacing, runs, tiling.inner, length, 32, 0)
 
 
 @inline
-def columns_of(tiling: Tiling, block: Block) -> int:
+def columns_of(tiling: TilingRef, block: Block) -> int:
     return block.runs if tiling.variant & PLANAR else block.length
 
 
 @inline
-def spread(tiling: Tiling, channels: int, columns: int, row: Pointer) -> None:
+def spread(tiling: TilingRef, channels: int, columns: int, row: Pointer) -> None:
     """Turn a row of one value for each channel into one for each column."""
     inner = 1 if tiling.variant & PLANAR else tiling.inner
     for channel in range(channels - 1 if inner > 1 else -1, -1, -1):
@@ -286,7 +311,7 @@ def spread(tiling: Tiling, channels: int, columns: int, row: Pointer) -> None:
 
 
 @inline
-def gather(tiling: Tiling, channels: int, columns: int, row: Doubles) -> None:
+def gather(tiling: TilingRef, channels: int, columns: int, row: Doubles) -> None:
     """Turn a row of one sum for each column into one for each channel, folds first and pairwise."""
     inner = 1 if tiling.variant & PLANAR else tiling.inner
     width = channels * inner
@@ -303,28 +328,35 @@ def gather(tiling: Tiling, channels: int, columns: int, row: Doubles) -> None:
 
 
 @inline
-def raggedness(job: Job, block: Block) -> int:
-    return RAGGED if job.mask or block.length < LANES else 0
+def tensors_of(job: JobRef) -> Tensors:
+    return Tensors(job.x, job.dy, job.mask, job.out)
 
 
 @inline
-def fetch(variant: int, job: Job, at: int) -> None:
+def variant_of(tiling: TilingRef, job: JobRef) -> int:
+    return int(tiling.variant) | (MASKED if job.mask else 0)
+
+
+@inline
+def shortness(block: Block) -> int:
+    return SHORT if block.length < LANES else 0
+
+
+@inline
+def _fetch(variant: int, tensor: Bytes, at: int) -> None:
+    prefetch(tensor + at * itemsize(variant))
+    if LANES * itemsize(variant) > LINE:
+        prefetch(tensor + (at * itemsize(variant) + LINE))
+
+
+@inline
+def fetch(variant: int, tensors: Tensors, at: int) -> None:
     """Start to load the inputs' vectors at element `at`."""
-    for line in range(0, LANES * itemsize(variant), LINE):
-        if variant & READS_X:
-            prefetch(job.x + (at * itemsize(variant) + line))
-        if variant & READS_DY:
-            prefetch(job.dy + (at * itemsize(variant) + line))
+    _fetch(variant, tensors.x, at)
+    if variant & READS_DY:
+        _fetch(variant & ~UINT8, tensors.dy, at)
 
 
 @inline
 def lanes_in(variant: int, block: Block) -> int:
-    return min(block.length, LANES) if variant & RAGGED else LANES
-
-
-@inline
-def counted(variant: int, job: Job, at: int, lanes: int) -> Lanes:
-    """Say which of the lanes from element `at` count."""
-    if variant & RAGGED and job.mask:
-        return read(job.mask + at, lanes) > 0
-    return lanes_between(0, lanes)
+    return block.length if variant & SHORT else LANES

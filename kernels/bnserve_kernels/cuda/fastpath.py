@@ -41,8 +41,8 @@ class _Prepared(NamedTuple):
 _by_form: dict[Hashable, _Prepared | None] = {}
 
 
-def moments(x: TensorLike, axes: Axes) -> Moments | None:
-    found = _find(MOMENTS, axes, (x, None, None, None, None, None))
+def moments(x: TensorLike, axes: Axes, mask: TensorLike) -> Moments | None:
+    found = _find(MOMENTS, axes, (x, None, None, None, None, None)) if mask is None else None
     if found is None:
         return None
     (launch, _, _, _), inputs = found
@@ -59,7 +59,11 @@ def forward(
     bias: TensorLike,
     epsilon: float,
     outside: bool,
+    mask: TensorLike,
+    out: TensorLike,
 ) -> Normalized | None:
+    if mask is not None or out is not None:
+        return None
     operation = _TRAINING if mean is None else NORMALIZE
     found = _find(operation, axes, (x, None, scale, bias, mean, variance))
     if found is None:
@@ -87,7 +91,12 @@ def backward(
     scale: TensorLike,
     epsilon: float,
     outside: bool,
+    training: bool,
+    mask: TensorLike,
+    out: TensorLike,
 ) -> Gradients | None:
+    if mask is not None or out is not None or not training:
+        return None
     found = _find(_BACKWARD, axes, (x, dy, scale, None, mean, variance))
     if found is None:
         return None

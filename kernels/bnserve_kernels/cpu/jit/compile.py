@@ -21,9 +21,10 @@ from numba import types
 from numba.core import caching, cgutils, registry, serialize
 from numba.core.compiler import CompileResult
 from numba.core.typing import templates
-from numba.extending import intrinsic, lower_builtin, overload
+from numba.extending import lower_builtin
 
 from bnserve_kernels import cache
+from bnserve_kernels.cpu.jit import pipeline
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Type: TypeAlias = Any
@@ -34,7 +35,7 @@ Emitter: TypeAlias = tuple[Type, Callable[..., Any]]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": False, "_nrt": False}
 _CPU = registry.cpu_target.target_context
 TRIPLE, CPU_NAME, CPU_FEATURES = _CPU.codegen().magic_tuple()
-_SCALARS = {int: types.int64, float: types.float64, type(None): types.none}
+_SCALARS = {bool: types.boolean, int: types.int64, float: types.float64, type(None): types.none}
 _DISPATCHERS: list[Any] = []
 """Keeps alive the objects that own the machine code."""
 
@@ -67,25 +68,18 @@ def convert(builder: Any, value: Any, source: Type, target: Type) -> Any:
 
 def inline(function: Function) -> Function:
     """Make `function` callable from compiled code, into which it is pasted."""
-    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
-    overload(function, jit_options=options, strict=False, target="cpu")(lambda *_: function)
+    _register(function, functools.partial(_inline_call, function))
     return function
 
 
 def native(function: Function) -> Function:
     """Compile `function` now, for compiled code to call by name."""
     compiled = _compile(function, no_cpython_wrapper=True)
-    result, parameters = compiled.signature.return_type, compiled.signature.args
-    symbol = f"{function.__module__}.{function.__name__}"
+    signature, symbol = compiled.signature, f"{function.__module__}.{function.__name__}"
     address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
     llvmlite.binding.add_symbol(symbol, address)
-
-    def emit(builder: Any, *values: Any) -> Any:
-        prototype = _CPU.call_conv.get_function_type(result, parameters)
-        callee = cgutils.get_or_insert_function(builder.module, prototype, symbol)
-        return _CPU.call_conv.call_function(builder, callee, result, parameters, values)[1]
-
-    _register(function, lambda *_: (result, emit), parameters=parameters)
+    emitter = signature.return_type, functools.partial(_call, symbol, signature)
+    _register(function, lambda *_: emitter, parameters=signature.args)
     return function
 
 
@@ -95,6 +89,12 @@ def entry(function: Function) -> Function:
     The result is the machine code's own wrapper: Numba's dispatch would double a small call's cost.
     """
     return cast(Function, _compile(function).entry_point)
+
+
+def callback(function: Callable[..., Any]) -> int:
+    """Compile `function` now, for C to call, and return its address."""
+    compiled = _compile(function, no_cpython_wrapper=True, no_cfunc_wrapper=False)
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 
 def primitive(define: Callable[..., Emitter]) -> Callable[..., Any]:
@@ -114,26 +114,32 @@ def specialized(function: Function, variants: Sequence[int]) -> Function:
     LLVM then drops every test of the variant from that copy. Other variants share one that tests.
     """
 
-    def define(typing: Any, *args: Type) -> tuple[Any, Callable[..., Any]]:
-        callee = typing.resolve_value_type(function)
-        signature = typing.resolve_function_type(callee, tuple(args[0]), {})
+    def define(*parameters: Type) -> Emitter:
+        return types.none, functools.partial(
+            _switch, _inline_call(function, *parameters)[1], variants
+        )
 
-        def emit(context: Any, builder: Any, _: Any, packed: Any) -> None:
-            variant, *rest = cgutils.unpack_tuple(builder, packed[0])
-            general, done = builder.append_basic_block(), builder.append_basic_block()
-            switch, copies = builder.switch(variant, general), [(variant, general)]
-            for constant in map(ir.IntType(64), variants):
-                copies.append((constant, builder.append_basic_block()))
-                switch.add_case(*copies[-1])
-            for value, block in copies:
-                builder.position_at_end(block)
-                context.get_function(callee, signature)(builder, (value, *rest))
-                builder.branch(done)
-            builder.position_at_end(done)
+    return cast(Function, primitive(define))
 
-        return types.none(types.StarArgTuple.from_types(args[0])), emit
 
-    return cast(Function, intrinsic(lambda typing, *args: define(typing, args)))
+def _switch(emit: Callable[..., Any], variants: Sequence[int], builder: Any, *values: Any) -> None:
+    # Each copy is a function of its own, since LLVM is slow on one that is large.
+    prototype = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    general, done = builder.append_basic_block(), builder.append_basic_block()
+    switch = builder.switch(values[0], general)
+    for variant in (None, *variants):
+        copy = ir.Function(builder.module, prototype, builder.module.get_unique_name("variant"))
+        copy.linkage = "internal"
+        copy.attributes.add("noinline")
+        body = ir.IRBuilder(copy.append_basic_block())
+        emit(body, copy.args[0] if variant is None else values[0].type(variant), *copy.args[1:])
+        body.ret_void()
+        builder.position_at_end(general if variant is None else builder.append_basic_block())
+        if variant is not None:
+            switch.add_case(variant, builder.block)
+        builder.call(copy, values)
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _register(
@@ -158,6 +164,24 @@ def _register(
     lower_builtin(function, *leading, types.VarArg(types.Any))(lower)
 
 
+@functools.cache
+def _inline_call(function: Callable[..., Any], *parameters: Type) -> Emitter:
+    compiled = pipeline.compile_inline(function, parameters)
+
+    def emit(builder: Any, *values: Any) -> Any:
+        _CPU.add_linking_libs([compiled.library])
+        return _call(compiled.fndesc.llvm_func_name, compiled.signature, builder, *values)
+
+    return compiled.signature.return_type, emit
+
+
+def _call(symbol: str, signature: Any, builder: Any, *values: Any) -> Any:
+    result, parameters = signature.return_type, signature.args
+    prototype = _CPU.call_conv.get_function_type(result, parameters)
+    callee = cgutils.get_or_insert_function(builder.module, prototype, symbol)
+    return _CPU.call_conv.call_function(builder, callee, result, parameters, values)[1]
+
+
 def _annotated_types(annotated: Any) -> list[Type]:
     return [type_of(hint) for hint in get_type_hints(annotated, include_extras=True).values()]
 
@@ -168,7 +192,7 @@ def _compile(function: Callable[..., Any], **options: bool) -> Any:
     # The folder's name covers this back end's sources, and the CUDA one has host code too.
     source = zlib.crc32(Path(function.__code__.co_filename).read_bytes())
     path = cache_folder() / f"{function.__module__}.{function.__name__}.{source:x}.nbc"
-    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    dispatcher = numba.njit(**_OPTIONS | options, pipeline_class=pipeline.Compiler)(function)
     dispatcher._cache = _Cache(path)
     with cache.lock_if_missing(path):
         dispatcher.compile(result(*parameters))

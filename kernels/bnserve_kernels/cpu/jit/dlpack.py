@@ -12,11 +12,12 @@ from numba import types
 from bnserve_kernels.arrays import FLOATS, Array, DType, Shape
 from bnserve_kernels.cpu.jit import simd
 from bnserve_kernels.cpu.jit.compile import inline, native, type_of
-from bnserve_kernels.cpu.jit.memory import ObjectType, c_function, call_at, pointer_at, stack
+from bnserve_kernels.cpu.jit.memory import c_function, call_at, pointer_at, stack
+from bnserve_kernels.cpu.jit.objects import Object, open_capsule
 from bnserve_kernels.cpu.jit.simd import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, LANES
 from bnserve_kernels.job import Doubles, Integers
 
-Tensor: TypeAlias = Annotated[Any, ObjectType()]
+Tensor: TypeAlias = Object
 INT64, _OTHER = len(FLOATS), len(FLOATS) + 1
 """The dtypes that follow those of `FLOATS`."""
 _CPU, _INT, _FLOAT, _BFLOAT = 1, 0, 2, 4
@@ -38,9 +39,6 @@ def exporter_of(tensor_type: Any) -> int:
 
     If the type has none that we can call, it is 0, with which only DLPack capsules can be read.
     """
-    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
     try:
         address = open_capsule(tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
     except (AttributeError, ValueError):
@@ -85,7 +83,7 @@ def _describe_capsule(capsule: Tensor, description: Any) -> bool:
     managed = _capsule_pointer(capsule, _capsule_name(capsule))
     if managed:
         description[0] = pointer_at(description, managed)[0]
-    return managed != 0
+    return bool(managed)
 
 
 @inline
@@ -156,4 +154,4 @@ def write_vector(target: Vector, channels: int, source: Doubles) -> None:
     elements = pointer_at(np.uint8, target.address)
     for at in range(0, channels, LANES):
         lanes = min(LANES, channels - at)
-        simd.store(target.dtype, elements, at, simd.read(source + at, lanes), lanes)
+        simd.store(target.dtype, elements, at, simd.read(source + at, lanes), lanes, 0)

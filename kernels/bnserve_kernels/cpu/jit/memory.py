@@ -1,6 +1,6 @@
 """Pointers, atomics and calls to C, for compiled code.
 
-Pointers index and add as in C, and are false when null.
+Pointers index and add as in C, and are false when null. One to a named tuple has its fields.
 """
 
 import operator
@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, imputils
+from numba.core.typing import templates
 from numba.extending import NativeValue, models, register_model, unbox
 
 from bnserve_kernels.cpu.jit.compile import (
@@ -47,24 +48,28 @@ def _unbox(pointer: Type, array: Any, boxing: Any) -> Any:
 unbox(PointerType)(_unbox)
 operator_for(PointerType, operator.add, lambda p, _: (p, lambda b, base, n: b.gep(base, [n])))
 operator_for(PointerType, bool, lambda _: (types.boolean, cgutils.is_not_null))
+operator_for(PointerType, operator.not_, lambda _: (types.boolean, cgutils.is_null))
 
 
-class ObjectType(PointerType):
-    """Any Python object as its address, and None as null."""
+class _Fields(templates.AttributeTemplate):  # type: ignore[misc]
+    key = PointerType
 
-    def __init__(self) -> None:
-        super().__init__(types.uint8)
-        self.name = "Object"
-
-
-def _unbox_object(pointer: Type, value: Any, boxing: Any) -> Any:
-    builder, null = boxing.builder, llvm_type(pointer)(None)
-    is_none = builder.icmp_unsigned("==", value, boxing.pyapi.borrow_none())
-    return NativeValue(builder.select(is_none, null, builder.bitcast(value, null.type)))
+    def generic_resolve(self, pointer: Type, name: str) -> Type:
+        return pointer.dtype[pointer.dtype.fields.index(name)]
 
 
-register_model(ObjectType)(models.PointerModel)
-unbox(ObjectType)(_unbox_object)
+def _read_field(context: Any, builder: Any, pointer: Type, record: Any, name: str) -> Any:
+    return builder.load(cgutils.gep_inbounds(builder, record, 0, pointer.dtype.fields.index(name)))
+
+
+templates.infer_getattr(_Fields)
+imputils.lower_getattr_generic(PointerType)(_read_field)
+
+
+@primitive
+def reference(record: Type) -> Emitter:
+    """Copy a value to the caller's stack, and return a pointer to it."""
+    return PointerType(record), cgutils.alloca_once_value
 
 
 def element_of(like: Type) -> Type:
@@ -111,14 +116,15 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), values)
 
 
-def c_function(name: str) -> Callable[..., int]:
-    """Declare a C function whose arguments and result, if any, are integers or pointers."""
+def c_function(name: str, result: Type = types.int64) -> Callable[..., Any]:
+    """Declare a C function whose arguments are integers or pointers."""
     return primitive(
-        lambda *_: (types.int64, lambda builder, *args: call(builder, name, ir.IntType(64), *args))
+        lambda *_: (result, lambda builder, *args: call(builder, name, llvm_type(result), *args))
     )
 
 
-copy_bytes = c_function("memcpy")
+copy_bytes, set_bytes = c_function("memcpy"), c_function("memset")
+allocate, free = c_function("PyMem_RawMalloc"), c_function("PyMem_RawFree")
 
 
 @primitive

@@ -1,13 +1,10 @@
 """Starting a kernel from compiled code. Through Python's bindings that takes half as long again."""
 
-from typing import Annotated, Any
-
 import numpy as np
 from numba import types
 
 from bnserve_kernels.cpu.jit.compile import entry
 from bnserve_kernels.cpu.jit.memory import (
-    ObjectType,
     address,
     c_function,
     call_at,
@@ -15,6 +12,7 @@ from bnserve_kernels.cpu.jit.memory import (
     stack,
     take_gil,
 )
+from bnserve_kernels.cpu.jit.objects import Object
 from bnserve_kernels.job import Integers
 
 FUNCTIONS = "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx"
@@ -33,7 +31,7 @@ def pack_launch(functions: list[int], context: int, config: int, kernel: int) ->
 
 
 @entry
-def start(launch: Integers, arguments: Annotated[Any, ObjectType()]) -> int:
+def start(launch: Integers, arguments: Object) -> int:
     """Queue a kernel on a `bytes` of arguments, and return the driver's status.
 
     The calling thread's current context is afterwards what it was before.
