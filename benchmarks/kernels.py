@@ -6,6 +6,7 @@ python -m benchmarks.kernels backward 'NHWC float(16|32)'     those that match e
 
 import os
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from bnserve_kernels.arrays import FLOATS, Array
 from testing import reference
 
 ABOVE_CACHE = 64 * MIB
+NEAR_THE_COPY = 0.8
 
 
 @dataclass
@@ -43,6 +45,10 @@ class Result:
         return (
             self.tensor.traffic(self.operation) / self.ours / (2 * self.tensor.nbytes / self.copy)
         )
+
+    @property
+    def is_far_from_copy(self) -> bool:
+        return self.tensor.nbytes >= ABOVE_CACHE and self.share_of_copy < NEAR_THE_COPY
 
     def __str__(self) -> str:
         times = [report.duration(seconds) for seconds in (self.ours, self.peers_time, self.copy)]
@@ -78,7 +84,7 @@ def _sample(array: Array) -> Array:
     return array[np.unravel_index(where, array.shape)].astype(np.float64)
 
 
-def measure(tensor: Tensor, operations: Sequence[str]) -> Iterator[Result]:
+def measure(tensor: Tensor, operations: Sequence[str], rounds: int = 5) -> Iterator[Result]:
     problem = Problem(tensor)
     libraries, settle = contenders(problem), timing.wait_for_idle_threads
     for operation in operations:
@@ -89,7 +95,7 @@ def measure(tensor: Tensor, operations: Sequence[str]) -> Iterator[Result]:
         heat = timing.race(peers, rounds=1, samples=1, settle=settle)
         final = {name: peers[name] for name in heat if heat[name] < 2 * min(heat.values())}
         final |= {OURS: field[OURS].call, "copy": threaded_copy(problem)}
-        times = timing.race(final, rounds=5, samples=2, sample_seconds=0.0015, settle=settle)
+        times = timing.race(final, rounds=rounds, samples=2, sample_seconds=0.0015, settle=settle)
         ours, copy = times.pop(OURS), times.pop("copy")
         peer = min(times, key=times.__getitem__)
         yield Result(operation, tensor, ours, peer, times[peer], copy)
@@ -107,15 +113,47 @@ def summary(results: Sequence[Result]) -> str:
             name,
             len(chosen),
             *(f"{timing.geometric_mean(some):.2f}×" if some else "" for some in speedups),
+            f"{statistics.median(speedups[0]):.2f}×",
             f"{min(speedups[0]):.2f}×",
             f"{min(shares):.0%} to {max(shares):.0%}" if shares else "",
         ]
 
     rows = {name: [r for r in results if r.operation == name] for name in OPERATIONS}
     return report.table(
-        ["operation", "cells", *groups, "worst cell", "of the copy's rate"],
+        ["operation", "cells", *groups, "median cell", "worst cell", "of the copy's rate"],
         [row(name, chosen) for name, chosen in (rows | {"all": list(results)}).items() if chosen],
     )
+
+
+def shortfalls(results: Sequence[Result]) -> str:
+    """Time again, for longer, the cells that a peer won or that were far from the copy's rate."""
+    short = [r for r in results if r.speedup < 1 or r.is_far_from_copy]
+    pairs = [(r, next(measure(r.tensor, [r.operation], rounds=11))) for r in short]
+    lost = [(first, again) for first, again in pairs if first.speedup < 1]
+    far = [(first, again) for first, again in pairs if first.is_far_from_copy]
+    large = sum(r.tensor.nbytes >= ABOVE_CACHE for r in results)
+    parts = [
+        f"{len(lost)} of {len(results)} cells were below 1×,"
+        f" and {sum(again.speedup < 1 for _, again in lost)} of those were when timed again.",
+        report.table(
+            ["cell", "speed-up", "timed again"],
+            [
+                [f"{a.operation} {a.tensor}", f"{a.speedup:.2f}×", f"{b.speedup:.2f}×"]
+                for a, b in lost
+            ],
+        ),
+        f"{large - len(far)} of the {large} cells above the cache size reached {NEAR_THE_COPY:.0%}"
+        f" of the copy's rate, and {sum(not again.is_far_from_copy for _, again in far)} more did"
+        " when timed again.",
+        report.table(
+            ["cell", "of the copy's rate", "timed again"],
+            [
+                [f"{a.operation} {a.tensor}", f"{a.share_of_copy:.0%}", f"{b.share_of_copy:.0%}"]
+                for a, b in far
+            ],
+        ),
+    ]
+    return "\n\n".join(parts)
 
 
 def draw(path: Path, results: Sequence[Result]) -> None:
@@ -148,7 +186,8 @@ def main() -> None:
                 results.append(result)
     if not results:
         parser.error("no cell matches")
-    print(f"\n{summary(results)}\n\n{report.hardware('numba', 'torch', 'onnxruntime')}")
+    print(f"\n{summary(results)}\n", flush=True)
+    print(shortfalls(results), report.hardware("numba", "torch", "onnxruntime"), sep="\n\n")
     draw(arguments.chart, results)
     print(f"Chart: {arguments.chart}")
 

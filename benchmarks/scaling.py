@@ -1,6 +1,6 @@
-"""How the CPU kernels' cost depends on size, shape and values, and how long they take to start.
+"""How the CPU kernels' cost depends on size, shape, options and values, and their time to start.
 
-python -m benchmarks.scaling [size shape denormals start]
+python -m benchmarks.scaling [size shape options denormals start]
 """
 
 import functools
@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,52 @@ def shape() -> str:
     return report.table(["x", "step"], [(name, report.duration(t)) for name, t in times.items()])
 
 
+def option_steps(tensor: Tensor) -> dict[str, Callable[[], object]]:
+    """A training forward and its backward that allocate their outputs: plain, and each option."""
+    x, dy = tensor.random(0), tensor.random(1)
+    scale, own = np.ones(tensor.shape[1]), kernels.moments(x)
+    but_batch = tuple(range(1, x.ndim))
+    if tensor.layout == "NHWC":  # The kept axes must be in memory order to be read in place.
+        views = x.transpose(0, 2, 3, 1), dy.transpose(0, 2, 3, 1)
+    else:
+        views = x, dy
+
+    def run(x: Array, dy: Array, **options: Any) -> object:
+        result = kernels.forward(x, **options)
+        return kernels.backward(x, dy, result.mean, result.variance, **options)
+
+    def given(**options: Any) -> object:
+        kernels.forward(x, **options)
+        return kernels.backward(x, dy, training=False, **options)
+
+    plain = functools.partial(run, x, dy, scale=scale)
+    return {
+        "plain": plain,
+        "out=": functools.partial(plain, axes=(1,), out=np.empty_like(x)),
+        "given statistics": functools.partial(
+            given, mean=own.mean, variance=own.variance, scale=scale
+        ),
+        "float32 scale": functools.partial(plain, scale=scale.astype(np.float32)),
+        "uint8": functools.partial(run, (abs(x) * 20).astype(np.uint8), dy, scale=scale),
+        "mask": functools.partial(plain, mask=x > 0),
+        "per activation": functools.partial(
+            run, *views, axes=but_batch, scale=np.ones(views[0].shape[1:])
+        ),
+    }
+
+
+def options() -> str:
+    rows = []
+    for dims in ((16, 4, 4, 4), (32, 32, 14, 14), (32, 512, 7, 7), (128, 64, 28, 28)):
+        for layout in ("NCHW", "NHWC"):
+            tensor = Tensor(dims, layout, FLOAT32)
+            times = timing.race(option_steps(tensor), rounds=9)
+            plain = times.pop("plain")
+            ratios = [f"{seconds / plain:.2f}×" for seconds in times.values()]
+            rows.append([tensor, report.size(tensor.nbytes), report.duration(plain), *ratios])
+    return report.table(["x", "size", "plain step", *times], rows)
+
+
 def denormals() -> str:
     rows = []
     for layout in ("NCHW", "NHWC"):
@@ -87,7 +134,7 @@ def start() -> str:
 
 def main() -> None:
     timing.restart_with_warm_allocator()
-    checks = {check.__name__: check for check in (size, shape, denormals, start)}
+    checks = {check.__name__: check for check in (size, shape, options, denormals, start)}
     for name in sys.argv[1:] or checks:
         print(checks[name](), end="\n\n", flush=True)
     print(report.hardware("numba"))
