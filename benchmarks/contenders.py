@@ -16,7 +16,7 @@ import torch
 
 import bnserve_kernels as kernels
 from benchmarks.cells import Tensor
-from bnserve_kernels.arrays import BFLOAT16, FLOAT64, Array, Vector, as_array
+from bnserve_kernels.arrays import BFLOAT16, FLOAT64, Array, DType, Vector, as_array
 
 EPSILON = 1e-5
 OURS = "bnserve"
@@ -117,11 +117,20 @@ def _aten(
 
 def _onednn(problem: Problem) -> dict[str, Contender]:
     """The same operators on oneDNN's own tensors."""
-    try:
-        x, dy = (to_torch(problem.as_nchw(a)).to_mkldnn() for a in (problem.x, problem.dy))
-        return _aten(problem, x, dy, lambda result: problem.from_nchw(_from_torch(result)))
-    except RuntimeError:  # float64, and the halves on a CPU without instructions for them
+    if not _has_onednn(problem.x.dtype):
         return {}
+    x, dy = (to_torch(problem.as_nchw(a)).to_mkldnn() for a in (problem.x, problem.dy))
+    return _aten(problem, x, dy, lambda result: problem.from_nchw(_from_torch(result)))
+
+
+def _has_onednn(dtype: DType) -> bool:
+    """Try a small tensor, since oneDNN takes seconds to refuse a large one."""
+    try:
+        x = to_torch(np.ones((2, 1, 1, 1), dtype)).to_mkldnn()
+        torch.native_batch_norm(x, torch.ones(1), torch.ones(1), None, None, True, 0.0, EPSILON)
+    except RuntimeError:  # float64, and the halves on a CPU without instructions for them
+        return False
+    return True
 
 
 def _onnxruntime(problem: Problem) -> dict[str, Contender]:

@@ -128,7 +128,7 @@ def summary(results: Sequence[Result]) -> str:
 def shortfalls(results: Sequence[Result]) -> str:
     """Time again, for longer, the cells that a peer won or that were far from the copy's rate."""
     short = [r for r in results if r.speedup < 1 or r.is_far_from_copy]
-    pairs = [(r, next(measure(r.tensor, [r.operation], rounds=11))) for r in short]
+    pairs = [(r, next(measure(r.tensor, [r.operation], rounds=9))) for r in short]
     lost = [(first, again) for first, again in pairs if first.speedup < 1]
     far = [(first, again) for first, again in pairs if first.is_far_from_copy]
     large = sum(r.tensor.nbytes >= ABOVE_CACHE for r in results)
