@@ -60,6 +60,7 @@ def test_the_kernels_are_right_without_avx_or_half_precision_instructions():
 
 
 def test_the_cache_follows_the_formulas_and_is_not_needed(tmp_path):
+    load("cpu").warm()
     assert report(start("-c", REPORT)) == ["False", "False", "1.0"]
 
     # An edited copy must not find the code that is cached for the original.

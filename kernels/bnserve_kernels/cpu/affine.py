@@ -229,17 +229,18 @@ def _write_runs(
             _write_run(variant, tensors, block, table + run, start, twin, direct)
 
 
-_NARROW = FLOAT16, _BFLOAT16, FLOAT32
-_READS = *_NARROW, FLOAT32 | UINT8, *(dtype | MASKED for dtype in _NARROW)
-_FLAGS = [shape | reads for shape in (0, PLANAR) for reads in (0, READS_DY)]
+_NARROW = [dtype | mask for dtype in (FLOAT16, _BFLOAT16, FLOAT32) for mask in (0, MASKED)]
 _narrow_block = specialized(
     _write_runs,
-    [read | _SCALED | flags for read in _READS for flags in _FLAGS]
-    + [dtype | reads for dtype in _NARROW for reads in (0, READS_DY)],
+    [
+        read | shape | dy
+        for read in (*_NARROW, FLOAT32 | UINT8)
+        for shape in (0, _SCALED, _SCALED | PLANAR)
+        for dy in (0, READS_DY)
+    ],
 )
-_wide_block = specialized(
-    _write_runs, [FLOAT64 | mask | flags for mask in (0, MASKED) for flags in _FLAGS]
-)
+_WIDE = [FLOAT64 | mask | shape for mask in (0, MASKED) for shape in (0, PLANAR)]
+_wide_block = specialized(_write_runs, [wide | dy for wide in _WIDE for dy in (0, READS_DY)])
 
 
 @native
@@ -350,8 +351,8 @@ def _arrange_terms(
         return 0
     extremes = _count_extremes(variant, channels, table)
     _narrow_terms(extremes, variant, channels, table)
-    # Only the usual columns, which load terms for every vector, have loops without the scales.
-    is_scaled = extremes or variant & (PLANAR | MASKED | UINT8)
+    # Only columns, which load terms for every vector, have loops without the scales.
+    is_scaled = extremes or variant & PLANAR
     for row in range(first, DY_SCALE + PITCH - first if is_scaled else X_SCALE, PITCH):
         source = memory.pointer_to(np.float32, table + _NARROW_TERMS) + row
         spread(tiling, channels, columns, source)

@@ -51,7 +51,7 @@ INV_STD, GAIN, INV_ROOT = range(4 * PITCH, TABLE_SIZE, PITCH)
 """Rows that are filled once the sums are complete."""
 
 Sums = tuple[Lanes, Lanes, Lanes]
-"""(total, products, count)."""
+"""(total, products, count). The count is uint16, which a chain is too short to overflow."""
 
 inline(formulas.moments_from_sums)
 inline(formulas.inv_std)
@@ -85,7 +85,7 @@ def _load(variant: int, tensor: Bytes, at: int, lanes: int, live: Lanes, fill: L
 
 @inline
 def _no_sums() -> Sums:
-    return simd.splat(0.0), simd.splat(0.0), simd.splat(np.float32(0))
+    return simd.splat(0.0), simd.splat(0.0), simd.splat(np.uint16(0))
 
 
 @inline
@@ -96,7 +96,7 @@ def _add(
     (total, products, count), live, zero = sums, simd.lanes_between(seen, lanes), simd.splat(0.0)
     if variant & MASKED:
         live = live & (simd.astype(np.uint32, simd.read(tensors.mask + at, lanes)) > 0)
-        count = count + simd.where(live, simd.splat(np.float32(1)), 0.0)
+        count = count + simd.where(live, simd.splat(np.uint16(1)), 0)
     fill = shift if variant & (_SHIFTED | READS_DY) == _SHIFTED else zero
     x = _load(variant, tensors.x, at, lanes, live, fill)
     u = centered = _minus(x, shift) if variant & _SHIFTED else x
@@ -141,7 +141,7 @@ def _sum_columns(variant: int, tensors: Tensors, block: Block, table: Doubles) -
             if left != column or variant & SHORT:
                 fresh = simd.lanes_between(left - column, lanes)
                 total, products = simd.where(fresh, sums[0], 0.0), simd.where(fresh, sums[1], 0.0)
-                sums = total, products, simd.where(fresh, sums[2], 0.0)
+                sums = total, products, simd.where(fresh, sums[2], 0)
             _accumulate_lanes(variant, table + TOTAL + column, sums[0])
             _accumulate_lanes(variant, table + PRODUCTS + column, sums[1])
             if variant & MASKED:
@@ -174,11 +174,11 @@ def _sum_planes(variant: int, tensors: Tensors, block: Block, table: Doubles) ->
                 _accumulate(variant, table + TOTAL + run, simd.total(sums[0]))
                 _accumulate(variant, table + PRODUCTS + run, simd.total(sums[1]))
                 if variant & MASKED:
-                    table[COUNT + run] += simd.total(sums[2])
+                    table[COUNT + run] += simd.total(simd.astype(np.float64, sums[2]))
 
 
-_NARROW = [*range(FLOAT64), FLOAT32 | UINT8]
-_READS = [*_NARROW, FLOAT64, *(dtype | MASKED for dtype in range(DTYPE + 1))]
+_NARROW = [FLOAT32 | UINT8, *(dtype | mask for dtype in range(FLOAT64) for mask in (0, MASKED))]
+_READS = [*_NARROW, FLOAT64, FLOAT64 | MASKED]
 _VARIANTS = [*_NARROW, *(read | _SHIFTED | dy for read in _READS for dy in (0, READS_DY))]
 _columns = specialized(_sum_columns, _VARIANTS)
 _planes = specialized(_sum_planes, [variant | PLANAR for variant in _VARIANTS])
@@ -233,7 +233,7 @@ def _sum_blocks(
     """Leave in the table one column of sums for each channel, taken about `job.mean`."""
     columns, means = columns_of(tiling, block), job.mean + tile.first
     is_wide, is_estimate = tiling.variant & DTYPE == FLOAT64, job.operation & MOMENTS
-    shifts = int(is_wide or bool(job.mask) or not is_estimate)
+    shifts = int(is_wide or not is_estimate)
     for channel in range(tile.channels):
         shift = _shift(is_wide, means[channel]) if is_estimate else means[channel]
         table[SHIFT + channel] = shift

@@ -138,7 +138,7 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
 
     # Small planes waste lanes, so with enough rows to repay the set-up they are summed as columns.
-    as_columns = sums and inner <= 64 and outer >= 64
+    as_columns = sums and inner <= 4 * LANES and outer >= 64
     planar, fold, pieces = inner >= LANES and not as_columns, 1, 1
     if planar:
         group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
@@ -162,11 +162,11 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
             return distance // itemsize
         return divide_up(distance // itemsize, stretch) * stride
 
-    if not planar:
-        if size * inputs <= _STREAMED:
-            depth, sum_ahead = 32 // inputs if itemsize == 2 and near else 8, 512 // itemsize
-        else:
-            depth, sum_ahead = 4, ahead(2 * _KIB // inputs)
+    if not planar and size * inputs > _STREAMED:
+        depth, sum_ahead = 4, ahead(2 * _KIB // inputs)
+    elif not planar:
+        # Deeper chains touch the table less often, which tells where widening bounds the loop.
+        depth, sum_ahead = 32 // inputs if itemsize == 2 and near else 8, 512 // itemsize
     elif length * itemsize >= _KIB:
         depth, sum_ahead = 1, ahead(4 * _KIB // inputs)
     else:
@@ -216,7 +216,8 @@ def _cut_columns(
     outer: int, channels: int, inner: int, itemsize: int, tiles: int
 ) -> tuple[int, int]:
     """Choose (group, slabs) for a matrix. Whole rows are quicker, so groups are few."""
-    groups = max(1, divide_up(channels, max(LANES, WIDTH // inner // LANES * LANES)))
+    width = WIDTH if inner == 1 else WIDTH // 2 // inner
+    groups = max(1, divide_up(channels, max(LANES, width // LANES * LANES)))
     # Each slab pays for its own sums and terms, which a few rows would not repay.
     most_slabs = outer * inner // 256 * 2
     if not most_slabs:
