@@ -2,7 +2,7 @@
 
 Each recalibrates one trained net on its own data, and the server merges the results. Then one
 site's scanner breaks: a comparison finds the site, and a snapshot takes the bad merge back.
-Needs `pip install 'bnserve[demo,torch]'`.
+Needs `pip install '.[demo,torch]'`.
 """
 
 import copy

@@ -1,9 +1,11 @@
 """The `bnserve` command, as a person runs it."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 import tomllib
 from pathlib import Path
@@ -14,6 +16,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import bnserve
+import bnserve_server
 from bnserve_server.cli import app
 from bnserve_server.cli.serve import parse_size
 from testing.servers import cli, free_port
@@ -77,6 +80,7 @@ def test_a_model_goes_through_its_whole_life(run, client, model):
         "2",
         "untrained",
     ]
+    assert run("ls", model).split()[-1] == "0"  # Its samples.
     run("restore", model, "first")
     assert json.loads(run("show", model, "bn", "--json"))["state"]["mean"] == list(range(20))
     assert "and 4 more" in run("show", model, "bn")
@@ -111,6 +115,17 @@ def test_a_refused_connection_is_a_prompt_and_plain_error(run):
     printed = run("status", "--address", address, status=1)
     assert printed == f"bnserve: no bnserve server at {address}: the connection was refused\n"
     assert time.monotonic() - began < 15  # A call waits for 20.
+
+
+def test_status_with_a_timeout_waits_for_a_server_to_start(run, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    with contextlib.ExitStack() as stack:
+        server = bnserve_server.serve(tmp_path / "store", listen=address)
+        start = threading.Timer(0.3, stack.enter_context, [server])
+        start.start()
+        printed = run("status", "--address", address, "--timeout", "100")
+        start.join()
+    assert "serving" in printed
 
 
 def test_show_lists_the_layers_of_a_model_with_no_default_one(run, client, model):

@@ -36,6 +36,7 @@ def ls(
             "version",
             "status",
             "written",
+            "samples",
         )
         output.table(columns, map(_row, layers))
 
@@ -124,6 +125,7 @@ def _row(layer: "SessionSummary") -> tuple[object, ...]:
         layer.version,
         _status(layer.frozen, layer.primed),
         output.time(layer.written_at),
+        _span(layer.count),
     )
 
 

@@ -20,7 +20,7 @@ _OPTIONS = [
         float | None,
         None,
         f"Seconds to wait for each call (default {_TIMEOUT_SECONDS:g}). If it is given, the "
-        "command also waits that long for a server that refuses connections.",
+        "command also waits that long for a server to start.",
     ),
     option("client_token_file", Path | None, None, "A file that holds the token to send."),
     option("tls", bool, False, "Use TLS with a publicly trusted certificate."),
@@ -62,8 +62,7 @@ def remote(command: Callable[..., None], *, direct: bool) -> Callable[..., None]
                 insecure=insecure,
             ) as client,
         ):
-            if timeout is None:
-                require_server(client)
+            require_server(client, timeout)
             command(client, **arguments)
         for warning in caught:
             typer.echo(f"bnserve: warning: {plain(warning.message)}", err=True)

@@ -40,22 +40,26 @@ def status(client: "Client", as_json: output.Json = False) -> None:
     raise typer.Exit(0 if is_serving else 1)
 
 
-def require_server(client: "Client") -> None:
-    """Raise `Unavailable` if connections to the client's server keep failing for a moment."""
+def require_server(client: "Client", timeout: float | None) -> None:
+    """Wait for the client's server, and raise `Unavailable` if connections to it keep failing.
+
+    With a `timeout`, wait that long, and until the server is serving.
+    """
     from bnserve import Error, Unavailable
 
-    deadline = time.monotonic() + _START_SECONDS
+    seconds = _START_SECONDS if timeout is None else timeout
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            _is_serving(client.connection.endpoint, _START_SECONDS)
+            is_serving = _is_serving(client.connection.endpoint, min(seconds, _START_SECONDS))
+            if is_serving or timeout is None or time.monotonic() > deadline:
+                return
         except Unavailable as error:
             if time.monotonic() > deadline or "handshake" in str(error):  # Waiting mends no TLS.
                 raise
-            time.sleep(_PAUSE_SECONDS)
         except Error:  # The server is slow, or a proxy hides its health. The command will tell.
             return
-        else:
-            return
+        time.sleep(_PAUSE_SECONDS)
 
 
 def _is_serving(endpoint: "Endpoint", timeout: float) -> bool:
