@@ -138,7 +138,8 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
     tiles = min(2 ** max(1, (size // (64 * _KIB)).bit_length() // 2), _MOST_TILES) if shared else 1
 
     # Small planes waste lanes, so with enough rows to repay the set-up they are summed as columns.
-    as_columns = sums and inner <= 4 * LANES and outer >= 64
+    # float64 that comes from memory has lanes to spare, and its columns' sums crowd the L1 cache.
+    as_columns = sums and inner <= 4 * LANES and outer >= 64 and (near or itemsize < 8)
     planar, fold, pieces = inner >= LANES and not as_columns, 1, 1
     if planar:
         group, slabs = _cut_planes(outer, channels, inner * itemsize, tiles, sums)
@@ -170,7 +171,7 @@ def tiling_of(layout: Layout, operation: int, spinning: int = 0) -> Tiling:
     elif length * itemsize >= _KIB:
         depth, sum_ahead = 1, ahead(4 * _KIB // inputs)
     else:
-        depth = 4 if itemsize == 8 else 8
+        depth = 8 if itemsize < 8 else 4 if near else 2
         sum_ahead = 512 // itemsize if near else depth * stride
     write_ahead = ahead(8 * _KIB // inputs**2 if streamed else (2 if near else 4) * _KIB // inputs)
     if streamed and sums and slabs == 1 and itemsize > 2:
