@@ -69,6 +69,21 @@ def test_a_backup_replaces_another_only_if_asked(own, tmp_path):
     assert "0 models" in run("backup", "nightly", "--overwrite").stdout
 
 
+def test_a_save_replaces_only_an_earlier_save(own, tmp_path):
+    checkpoint = {"bn.running_mean": X[0], "bn.running_var": X[1], "conv.weight": X}
+    np.savez("net.npz", **checkpoint)
+    safetensors.numpy.save_file(checkpoint, "net.safetensors", {"format": "pt"})
+    for file in (tmp_path / "net.npz", tmp_path / "net.safetensors"):
+        before = file.read_bytes()
+        assert run("load", "loaded", file.name).exit_code == 0
+        done = run("save", "loaded", file.name)
+        assert (done.exit_code, "choose another name" in done.stderr) == (1, True)
+        assert file.read_bytes() == before
+    own.model("net").save("saved")
+    own.model("loaded").save("saved")
+    assert "bn.running_mean" in safetensors.numpy.load_file("saved")
+
+
 def test_a_backup_is_private_and_a_saved_model_no_more_open_than_the_last(own, tmp_path):
     umask = os.umask(0o022)
     try:

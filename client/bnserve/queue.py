@@ -36,6 +36,9 @@ _logger = logging.getLogger("bnserve")
 
 _SHORTEST_INTERVAL = 0.01
 _RETRY_SECONDS = 0.25
+_QUIET_SECONDS = 3.0
+"""How long a close may take before the client says what it is waiting for."""
+_STILL_STORING = "waiting up to %.0f s more to store %d batches at %s, which Ctrl-C would lose"
 
 
 class Source(Protocol):
@@ -175,8 +178,12 @@ class WriteQueue:
         if not (connection := self._connection) or self not in _RUNNING:
             return
         deadline = (began or time.monotonic()) + self._main.timeout
-        if self._unsent():
-            self._ended.wait(deadline - time.monotonic())
+        if self._unsent() and not self._ended.wait(
+            min(deadline - time.monotonic(), _QUIET_SECONDS)
+        ):
+            if (left := deadline - time.monotonic()) > 0:
+                _logger.warning(_STILL_STORING, left, self._unsent(), self._main.endpoint.address)
+            self._ended.wait(left)
         lost, failure = self._unsent() + self._lost, self._failure or self._timed_out()
         _RUNNING.discard(self)
         connection.close()

@@ -49,7 +49,7 @@ class Caller:
     def require_write(self) -> None:
         if not self.writable:
             raise PermissionDenied(
-                "the token is read-only, so the call may not update, sync or keep"
+                "the token is read-only, so the call may not write, sync or keep x"
             )
 
     def require_model(self, model: str) -> None:

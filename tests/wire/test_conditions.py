@@ -334,6 +334,27 @@ def test_pem_files_may_have_a_byte_order_mark_and_crlf(embed, tmp_path):
         assert channel_of(client) == "direct"
 
 
+def test_a_client_that_leaves_out_tls_is_told_of_it(embed, tmp_path):
+    cert, key = Authority(tmp_path, "ours").issue("server")
+    with (
+        bnserve.connect(embed(tls_cert=cert, tls_key=key).address, timeout=0.5) as client,
+        pytest.raises(bnserve.Unavailable, match="when the server needs TLS"),
+    ):
+        client.moments(X)
+
+
+def test_a_slow_close_says_what_it_is_waiting_for(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("bnserve.queue._QUIET_SECONDS", 0.05)
+    with bnserve_server.serve(tmp_path / "store", device="cpu") as server:
+        client = bnserve.connect(server.address)
+        near = client.session("m", channels=1, averaging="pooled").local(flush_every=60).__enter__()
+    near.observe(X), near.observe(X)
+    client.connection.timeout = 0.5
+    with pytest.raises(bnserve.Unavailable, match="2 batches"):
+        client.close()
+    assert f"to store 2 batches at {server.address}, which Ctrl-C would lose" in caplog.text
+
+
 def test_a_very_long_timeout_does_not_spoil_a_synced_call(server, model):
     with server.connect(timeout=100_000) as client:
         bn = client.session(model, channels=1)

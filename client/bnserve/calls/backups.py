@@ -140,7 +140,7 @@ def _recovered_layers(ref: pb.ModelRef, records: list[Record]) -> Plan[set[str]]
     ):
         raise Conflict(
             f"{_words(ref)} exists already, and differs from the backup's: recover with overwrite "
-            "to replace it",
+            "(--overwrite) to replace it",
             "MODEL_EXISTS",
         )
     return {record.layer for record in stored}

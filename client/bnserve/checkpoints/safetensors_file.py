@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from bnserve.files import replacing
 from bnserve.transport.endpoint import File
 from bnserve_kernels import conventions
 from bnserve_kernels.arrays import Shape, TensorLike, bfloat16
-from bnserve_kernels.errors import InvalidArgument
+from bnserve_kernels.errors import Conflict, InvalidArgument
 from bnserve_protos.wire import values
 from bnserve_protos.wire.values import Record
 
@@ -61,11 +61,26 @@ def write(path: File, records: Iterable[Record]) -> None:
         }
     metadata = {_METADATA: json.dumps({"format": FORMAT, "layers": layers})}
     with replacing(path) as partial:
+        if not _may_replace(Path(path).expanduser()):
+            raise Conflict(
+                f"{path} is not a model that bnserve saved, and may be the only copy of a "
+                "checkpoint: choose another name, or delete it first",
+                "FILE_EXISTS",
+            )
         try:
             # Unlike `save`, this copies nothing and lets other threads run.
             safetensors.numpy.save_file(tensors, partial, metadata)
         except safetensors.SafetensorError as error:
             raise InvalidArgument(f"cannot write {path}: {error}") from None
+
+
+def _may_replace(path: Path) -> bool:
+    """Say whether `path` is absent, empty or an earlier save."""
+    if not (path.exists() and path.stat().st_size):
+        return True
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return _METADATA in (file.metadata() or {})
+    return False
 
 
 def _keys(layer: str) -> dict[str, str]:

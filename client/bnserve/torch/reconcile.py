@@ -87,7 +87,10 @@ def _differs(record: Record, layer: _BatchNorm, winner: Winner) -> bool:
     settings, state, label = record.settings, record.state, f"the session {record}"
     if settings.channels != (layer.num_features,) or settings.epsilon_outside:
         kind = f"a {settings.convention} one with channels {settings.channels}"
-        raise Conflict(f"{label} is {kind}, which cannot serve {layer}", "SETTINGS_DIFFER")
+        advice = "delete the model, or convert under another name"
+        raise Conflict(
+            f"{label} is {kind}, which cannot serve {layer}: {advice}", "SETTINGS_DIFFER"
+        )
     if (lacking := fields.lacking(layer, state)) and winner != "module":
         message = f"{label} has a {' and a '.join(lacking)}, and the layer has none"
         raise Conflict(f"{message}: state='module' drops it", "STATE_DIFFERS")

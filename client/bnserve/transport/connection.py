@@ -49,7 +49,7 @@ class Connection:
         self._pid: int | None = None
         self._pool = buffers.BufferPool(_IDLE_BUFFER_BYTES)
         self._ids, self._writer = itertools.count(1), b""
-        self._backoff = retry.Backoff(endpoint.address)
+        self._backoff = retry.Backoff(endpoint)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._awaited: dict[int, Call] = {}

@@ -14,6 +14,7 @@ from bnserve_protos.wire import channel, tokens
 
 File = str | os.PathLike[str]
 
+_HUNG_UP = re.compile("failed to connect.*(Socket closed|reset by peer)")
 _URL = re.compile(r"(?!(dns|ipv4|ipv6|unix|unix-abstract|xds):)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 """An address such as grpc://HOST:PORT, which gRPC would look up as if it were all a name."""
 _OPTIONS = [
@@ -97,6 +98,14 @@ class Endpoint:
         if not token:
             raise InvalidArgument("token: it is empty, or its file holds no token")
         return (("authorization", f"Bearer {token}"),)
+
+    def explain(self, cause: str) -> str:
+        """Put gRPC's account of a failed connection in plain words, where the cause is common."""
+        if "Connection refused" in cause:
+            return "the connection was refused"
+        if not self.tls and _HUNG_UP.search(cause):
+            return f"the connection was closed at once, as when the server needs TLS ({cause})"
+        return cause
 
     def channel(self) -> grpc.Channel:
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not channel.is_local(self.address)))]

@@ -5,6 +5,7 @@ import random
 import time
 
 from bnserve.transport.call import Call
+from bnserve.transport.endpoint import Endpoint
 from bnserve_kernels.errors import (
     DeadlineExceeded,
     Error,
@@ -42,11 +43,11 @@ def should_reconnect(error: Error, had_opened: bool, is_refused: bool) -> bool:
 class Backoff:
     """Sets the pause before each new link from how the earlier ones ended."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.last_error = "it has not answered"
         self.heartbeats = _HEARTBEATS
         """How many of the server's heartbeats the next link may miss."""
-        self._address = address
+        self._address, self._explain = endpoint.address, endpoint.explain
         self._resets: dict[int, int] = {}
         self._pause = 0.0
         self._warn_at: float | None = None
@@ -57,7 +58,7 @@ class Backoff:
 
     def note(self, error: Error, had_answered: bool) -> None:
         """Record that a link ended with `error`. One that had answered is replaced at once."""
-        self.last_error, now = str(error), time.monotonic()
+        self.last_error, now = self._explain(str(error)), time.monotonic()
         # A frame on a very slow network looks like silence too, and must get through in the end.
         self.heartbeats = 2 * self.heartbeats if error.reason == SILENT else _HEARTBEATS
         if had_answered:
@@ -67,7 +68,7 @@ class Backoff:
         else:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             if self._warn_at and now > self._warn_at:
-                _logger.warning("waiting for bnserve at %s: %s", self._address, error)
+                _logger.warning("waiting for bnserve at %s: %s", self._address, self.last_error)
                 self._warn_at = None
 
     def body_limit_error(self, call: Call, error: Error) -> Error | None:

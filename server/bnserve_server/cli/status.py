@@ -90,6 +90,6 @@ def _ask(endpoint: "Endpoint", method: str, timeout: float) -> bytes:
     except grpc.RpcError as failure:
         code, details = failure.code(), failure.details() or ""
         if code == grpc.StatusCode.UNAVAILABLE:
-            cause = "the connection was refused" if "Connection refused" in details else details
+            cause = endpoint.explain(details)
             raise Unavailable(f"no bnserve server at {endpoint.address}: {cause}") from None
         raise errors.from_status(code.value[0], details, failure.trailing_metadata()) from None

@@ -77,5 +77,6 @@ def current(transaction: Transaction, model: str, layer: str, id: str) -> Record
 def _identified(session: Record | None, model: str, layer: str, id: str) -> Record:
     if session is not None and id in ("", session.id):
         return session
-    problem = "was deleted" if id else "does not exist; give its channels to create it"
+    advice = "check its name with `bnserve ls MODEL`, or give its channels to create it"
+    problem = "was deleted" if id else f"does not exist: {advice}"
     raise NotFound(f"the session {model[:300]!r}/{layer[:300]!r} {problem}", "NO_SESSION")
