@@ -50,9 +50,8 @@ class Machine(NamedTuple):
 class Grid(NamedTuple):
     blocks: int
     together: int
-    """Blocks that the driver must run at the same time, or refuse: 1, a cluster, or all."""
+    """Blocks that the driver must run at the same time, or refuse: 1 or all."""
     shared_bytes: int
-    is_cluster: bool = False
 
 
 class Variant(NamedTuple):
@@ -151,7 +150,6 @@ class Schedule(NamedTuple):
     """An offset into shared memory."""
     lookahead: int
     """Before it waits, a block prefetches its part of the strip this far on; 0 for none."""
-    knobs: int
 
 
 class Tensors(NamedTuple):

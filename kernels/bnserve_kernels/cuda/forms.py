@@ -11,12 +11,11 @@ from typing import Annotated, Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
-from numba.extending import box, models, register_model
 
-from bnserve_kernels.cpu.jit.compile import Emitter, Type, entry, inline, primitive, type_of
-from bnserve_kernels.cpu.jit.dlpack import DLTensor, Tensor, exporter_of
+from bnserve_kernels.cpu.jit.compile import entry, inline, type_of
+from bnserve_kernels.cpu.jit.dlpack import DLTensor, exporter_of
 from bnserve_kernels.cpu.jit.memory import c_function, call_at, pointer_to, stack
+from bnserve_kernels.cpu.jit.objects import HEADER, OBJECT, Object, new_bytes, null
 from bnserve_kernels.cuda.arguments import INPUTS, VECTOR_BYTES
 from bnserve_kernels.cuda.array import DeviceArray
 from bnserve_kernels.job import Integers
@@ -30,51 +29,24 @@ TORCH = np.zeros(3, np.int64)
 
 _MOST_RANK = 8
 _INPUTS_BYTES = INPUTS.size
-_TYPE_OFFSET = object.__basicsize__ - 8
 
-
-class _NewReference(types.Integer):  # type: ignore[misc]
-    """The address of a Python object that compiled code has made, or 0 for None."""
-
-    def __init__(self) -> None:
-        super().__init__("NewReference", 64, True)
-
-
-def _box_reference(_: Any, value: Any, boxing: Any) -> Any:
-    builder = boxing.builder
-    result = cgutils.alloca_once_value(builder, builder.inttoptr(value, boxing.pyapi.pyobj))
-    with builder.if_then(cgutils.is_null(builder, value)):
-        builder.store(boxing.pyapi.make_none(), result)
-    return builder.load(result)
-
-
-register_model(_NewReference)(models.IntegerModel)
-box(_NewReference)(_box_reference)
 
 _description = stack(type_of(DLTensor), 1)
 _inputs = stack(types.int64, _INPUTS_BYTES // 8)
 _form = stack(types.int64, 6 * (1 + 2 * _MOST_RANK))
 _clear_error = c_function("PyErr_Clear")
-_new_bytes = c_function("PyBytes_FromStringAndSize")
-_new_tuple = c_function("PyTuple_New")
+_new_tuple = c_function("PyTuple_New", OBJECT)
 _set_item = c_function("PyTuple_SetItem")
 
 
-@primitive
-def _reference(_: Type) -> Emitter:
-    return _NewReference(), lambda _, address: address
-
-
 @inline
-def _is_plain(torch: Integers, array: Tensor) -> bool:
-    kind = pointer_to(np.int64, array + _TYPE_OFFSET)[0]
+def _is_plain(torch: Integers, array: Object) -> bool:
+    kind = pointer_to(np.int64, array + (HEADER - 8))[0]
     return bool(kind == torch[1] or kind == torch[2])
 
 
 @entry
-def read_tensors(
-    torch: Integers, arrays: Annotated[Any, types.UniTuple(type_of(Tensor), 6)]
-) -> Annotated[Any, _NewReference()]:
+def read_tensors(torch: Integers, arrays: Annotated[Any, types.UniTuple(OBJECT, 6)]) -> Object:
     """Read (x, dy, scale, bias, mean, variance), or return None unless all are torch's or None."""
     description, inputs, form, used, place = _description(), _inputs(), _form(), 0, 0
     for word in range(_INPUTS_BYTES // 8):
@@ -84,13 +56,13 @@ def read_tensors(
         if not array:
             continue
         if not _is_plain(torch, array):
-            return _reference(0)
+            return null()
         if call_at(torch[0], array, description):
             _clear_error()
-            return _reference(0)
+            return null()
         found = description[0]
         if found.rank > _MOST_RANK or not found.data:
-            return _reference(0)
+            return null()
         inputs[place] = found.data + found.offset
         dtype, device = found.code << 8 | found.bits, found.device_type << 16 | found.device_id
         form[used] = device << 32 | dtype << 16 | found.rank << 8 | place
@@ -99,11 +71,11 @@ def read_tensors(
             used += 2
         used += 1
     if (inputs[1] | inputs[2]) % VECTOR_BYTES:
-        return _reference(0)
+        return null()
     reading = _new_tuple(2)
-    _set_item(reading, 0, _new_bytes(form, 8 * used))
-    _set_item(reading, 1, _new_bytes(inputs, _INPUTS_BYTES))
-    return _reference(reading)
+    _set_item(reading, 0, new_bytes(form, 8 * used))
+    _set_item(reading, 1, new_bytes(inputs, _INPUTS_BYTES))
+    return reading
 
 
 def read_arrays(arrays: tuple[Any, ...]) -> Reading | None:

@@ -49,7 +49,6 @@ ONE_WAVE_LOADS = 32
 """Up to here it is quicker still for every writer to start at once."""
 LOOKAHEAD = 0.4
 """How far ahead blocks prefetch, as a share of the blocks that run at one time."""
-KNOBS = 1
 
 
 def variants(machine: Machine) -> list[Variant]:
@@ -298,7 +297,6 @@ def configure(
         totals=totals,
         sums_table=sums_table,
         lookahead=max(round(work.resident * LOOKAHEAD / parts), 1) if prefetches else 0,
-        knobs=KNOBS,
     )
     waits = reduces and (parts > 1 or not local)
     return LaunchConfig(

@@ -139,11 +139,8 @@ def _run_task(
     policy = gpu.cache_policy(role != WRITER or not statistics.operation & REDUCE)
     route = writing if role == WRITER else reading
     cursor, steps = walk.start(variant, tiling, route, strip, part)
-    if schedule.knobs & 2:
-        gpu.admit_next_kernel()
     gpu.await_previous_kernel()
-    if schedule.knobs & 1:
-        gpu.admit_next_kernel()
+    gpu.admit_next_kernel()
 
     # First, or these few loads would queue behind the ring's many.
     index, ahead = gpu.thread(), cursor

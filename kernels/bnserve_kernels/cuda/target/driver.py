@@ -18,10 +18,7 @@ from bnserve_kernels.errors import Error, FailedPrecondition, ResourceExhausted
 _OLDEST = (8, 0)
 _API_VERSION = 12000
 _DEFAULT = cu.CUstream(0)
-_NO_ROOM = (
-    cu.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
-    cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE,
-)
+_NO_ROOM = cu.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
 
 
 def checked(status: Any, *values: Any) -> Any:
@@ -109,10 +106,7 @@ class Driver:
             attributes[-1].id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
             return attributes[-1].value
 
-        if grid.is_cluster:
-            size = attribute("CLUSTER_DIMENSION").clusterDim
-            size.x, size.y, size.z = grid.together, 1, 1
-        elif grid.together > 1:
+        if grid.together > 1:
             attribute("COOPERATIVE").cooperative = 1
         if self._overlaps:
             attribute(
@@ -131,7 +125,7 @@ class Driver:
 
         MPS and green contexts give a stream only some of the multiprocessors.
         """
-        if status not in _NO_ROOM or grid.together == 1:
+        if status != _NO_ROOM or grid.together == 1:
             checked(status)
 
     def allocate(self, size: int) -> int:

@@ -1,6 +1,6 @@
 """CUDA's driver for Numba's simulator: two tiny GPUs in host memory that do each thing at once.
 
-It promises no more than CUDA does. Only the blocks of a cooperative launch or of a cluster run
+It promises no more than CUDA does. Only the blocks of a cooperative launch run
 together, and the others run one at a time, last first. A kernel may touch only its own GPU.
 """
 
@@ -170,8 +170,6 @@ class _Api:
         ):
             if name == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE and value:
                 together = blocks
-            elif name == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
-                together = value
         if together > room:
             return cu.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
         rest = iter(words)
