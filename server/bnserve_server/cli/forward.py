@@ -87,8 +87,8 @@ def _session(
     except NotFound:
         if first is None:
             raise NotFound(
-                f"the session {model!r}/{layer!r} does not exist: start it with --training, or "
-                "with `bnserve load`"
+                f"the session {model!r}/{layer!r} does not exist: give a --layer that "
+                "`bnserve ls MODEL` lists, or start it with --training or `bnserve load`"
             ) from None
     name = conventions.chosen(convention=convention).get("convention", "onnx")
     axes = conventions.CONVENTIONS[name].axes or range(1, first.ndim)
