@@ -68,8 +68,9 @@ def test_a_job_resumes_from_its_checkpoint_and_moves_between_devices(convert, st
     step(served, images(*shape))
     bnserve.torch.revert(served)
 
-    resumed = convert(conv_net().cuda())
+    resumed = conv_net().cuda()
     resumed.load_state_dict(checkpoint)
+    convert(resumed, state="module")
     assert_same_steps(plain, resumed, shape)
     assert_stored(stored(), plain)
     assert_close(resumed.cpu().state_dict(), plain.cpu().state_dict())
