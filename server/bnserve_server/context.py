@@ -50,6 +50,11 @@ class CallContext(Reader):
         return None
 
     @property
+    def method(self) -> str:
+        """The method that a client's `number` was given to."""
+        return ""
+
+    @property
     def is_waiting_for_ranks(self) -> bool:
         return self._budget.holds(self)
 

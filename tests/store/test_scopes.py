@@ -167,6 +167,29 @@ def test_another_teams_write_number_does_not_fetch_its_answer(channel):
         assert ours.ask(call).failure.reason == "REQUEST_ID_REUSED"
 
 
+def test_a_write_number_fetches_no_answer_of_another_method_or_layer(channel):
+    number, model = {"writer": os.urandom(16), "number": 1}, "team-a/numbers"
+    one, other = ({"model": model, "layer": layer} for layer in ("one", "other"))
+    sync = {"group": "alone", "size": 1}
+    with raw.RawStream(channel, **bearing("a")) as stream:
+        for session in (one, other):
+            settings = {"channels": {"sizes": [3]}}
+            stream.ask(pb.Call(create_session={"session": session, "settings": settings}))
+        first = {"observe": {"session": one, "x": raw.inline(X)}}
+        assert stream.ask(pb.Call(write=number, **first)).observe.update.updated
+        for request in (
+            {"observe": {"session": other, "x": raw.inline(X)}},
+            {"observe": {"session": one, "x": raw.inline(X), "sync": sync}},
+            {"update_session": {"session": one}},
+            {"update_model": {"model": model, "reset": True}},
+            {"undo": {"model": model}},
+        ):
+            reply = stream.ask(pb.Call(write=number, **request))
+            assert reply.failure.reason == "REQUEST_ID_REUSED"
+        assert stream.ask(pb.Call(write=number, **first)).observe.update.updated
+        stream.ask(pb.Call(delete_model={"model": {"model": model}}))
+
+
 def test_max_bytes_bounds_what_a_scope_stores(shared_server, root):
     with shared_server.connect(token="small") as client:
         bn, model = client.session("small/one", channels=3), client.model("small/one")

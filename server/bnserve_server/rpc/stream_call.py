@@ -82,6 +82,10 @@ class StreamCall(CallContext):
     def number(self) -> pb.WriteNumber | None:
         return self._message.write if self._message.HasField("write") else None
 
+    @property
+    def method(self) -> str:
+        return self._message.WhichOneof("request") or ""
+
     def release(self, nbytes: int | None = None) -> None:
         if nbytes is None and self._output is not None:
             self._output = None

@@ -78,8 +78,8 @@ class WriteId:
     """Everything by which the store recognizes one write."""
 
     number: pb.WriteNumber
-    model_digest: bytes
-    """Ties a number's answer to its model, so that no call on another model can get it."""
+    subject: bytes
+    """A digest of the method and of what it writes. No other call gets its number's answer."""
     key: bytes | None = None
     """The key of the caller's request id, if it gave one."""
     digest: bytes = b""
@@ -117,8 +117,8 @@ class WriteId:
         table, write = transaction.receipts, self.number
         if write.number <= table.mark(write.writer).highest:
             if receipt := table.get(receipt_table.number_key(write.writer, write.number)):
-                if not receipt.digest.endswith(self.model_digest):
-                    message = "write.number was already used for a write to another model"
+                if not receipt.digest.endswith(self.subject):
+                    message = "write.number was already used for a different write"
                     raise Conflict(message, "REQUEST_ID_REUSED")
                 return receipt
             # Read after the receipt, which another replica may have settled meanwhile.
@@ -131,7 +131,7 @@ class WriteId:
     def _record_numbered(self, transaction: Transaction, answer: bytes, rest: bytes | None) -> None:
         write = self.number
         mark = Mark(write.number, write.settled)
-        receipt = Receipt(self.model_digest, answer, rest)
+        receipt = Receipt(self.subject, answer, rest)
         transaction.receipts.put_numbered(write.writer, mark, receipt, write.first_sent)
         self.stored_bytes = receipt_table.size_of(self.key or b"", receipt)
         if self.series:
@@ -160,13 +160,17 @@ class Receipts:
         request_id: str,
         digest: Callable[[], bytes],
         series: Series | None = None,
+        terms: str = "",
     ) -> WriteId:
-        """Return the id of a write to `name`, whose layer is empty if it is to a whole model."""
+        """Return the id of a write to `name`, whose layer is empty if it is to a whole model.
+
+        `terms` is whatever else decides the form of its answer.
+        """
         if number := call.number:
             _check(number)
         # The store itself may run a write twice, so it numbers those that clients have not.
         number = number or pb.WriteNumber(writer=self._writer)
-        write = WriteId(number, _digest_of_name(name[0]), series=series)
+        write = WriteId(number, _digest_of_names(call.method, *name, terms), series=series)
         if request_id:
             limits.name(self._config, "request_id", request_id)
             write.refusal = self.refusal()
@@ -254,8 +258,8 @@ def digest_of(batch: Moments | GradientSums, terms: str) -> bytes:
 
 
 @functools.lru_cache(4096)
-def _digest_of_name(name: str) -> bytes:
-    return digest(name.encode())
+def _digest_of_names(*names: str) -> bytes:
+    return digest("\0".join(names).encode())
 
 
 def _top_half(vector: Vector) -> bytes:

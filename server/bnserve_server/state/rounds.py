@@ -71,7 +71,8 @@ class Rounds:
         terms = f"size {sync.size}, {purpose}"
         deadline = time.time() + (sync.timeout or _DEFAULT_TIMEOUT)
         arrival = Arrival(sync.rank, deadline, terms, receipts.digest_of(shard, terms))
-        write = self._receipts.identify(call, (session.model, session.layer), "", bytes)
+        name = session.model, session.layer
+        write = self._receipts.identify(call, name, "", bytes, terms=f"{session.id} {purpose}")
         rank = _Rank(
             key, write, session, sync, arrival, shard, conclude, restore, finished, refusal
         )

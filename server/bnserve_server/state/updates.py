@@ -72,6 +72,7 @@ class Updates:
             request.request_id,
             lambda: receipts.digest_of(batch, f"{session.id} {batches} {merges_first}"),
             series,
+            session.id,
         )
 
         def run(transaction: Transaction) -> Outcome:

@@ -31,7 +31,7 @@ _END = b"\xff" * 9
 
 class Receipt(NamedTuple):
     digest: bytes
-    """A hash of the request. A numbered write has its `settled`, then a hash of its model."""
+    """A hash of the request. A numbered write has its `settled`, then a hash of its subject."""
     answer: bytes
     details: bytes | None = b""
     """The bulky rest of the answer. None once it has been dropped to make room."""
