@@ -17,7 +17,6 @@ import numpy as np
 from benchmarks import report
 from benchmarks.remote import load
 from benchmarks.service import SHAPES, Contender, Runs
-from benchmarks.timing import restart_with_warm_allocator
 from testing.servers import ServerProcess
 
 FORMS = {"binary": SHAPES[:4], "JSON": SHAPES[:2]}
@@ -49,10 +48,9 @@ def main() -> None:
         "--triton", required=True, help="the Python of an environment with nvidia-pytriton"
     )
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="of each server's turn")
     options = parser.parse_args()
-    restart_with_warm_allocator()
     print(report.hardware("aiohttp"))
     with (
         tempfile.TemporaryDirectory() as folder,

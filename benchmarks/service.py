@@ -2,6 +2,7 @@
 
 Each call goes from an ordinary array to an ordinary array. The contenders take turns in each cell.
 With one client the ratio is of median latencies, and with eight it is of throughputs.
+All keep malloc's defaults: if none gave memory back, together they would need over 24 GiB.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import report
-from benchmarks.timing import geometric_mean, restart_with_warm_allocator
+from benchmarks.timing import geometric_mean
 
 SHAPES = [(1, 16, 8, 8), (8, 64, 8, 8), (4, 64, 56, 56), (32, 64, 56, 56), (128, 64, 57, 56)]
 TRANSPORTS = {
@@ -138,11 +139,10 @@ def main() -> None:
     parser.add_argument("--clients", nargs="+", type=int, choices=range(1, 9), default=[1, 8])
     sizes = range(len(SHAPES))
     parser.add_argument("--sizes", nargs="+", type=int, choices=sizes, default=sizes)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="of each contender's turn")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    restart_with_warm_allocator()
     Path("build").mkdir(exist_ok=True)
     print(report.hardware("grpcio", "torch"))
     panels = {}
