@@ -165,6 +165,9 @@ def endurance(folder: Path, scale: float, seed: int) -> Iterator[Figure]:
         began = time.monotonic()
         for done in range(1, rounds + 1):
             workload.one_round(server, rng)
+            # This keeps the budget full. Otherwise memory would follow the machine's load, which
+            # decides how many of the round's cancelled calls finish in time to keep their input.
+            workload.keep_inputs(server, 8)
             wait_until(lambda: server.metric("bnserve_open_streams") == raw.reserved(server) == 0)
             time.sleep(max(began + done - time.monotonic(), 0))
             samples.append((server.memory(), server.descriptors(), server.store_bytes()))

@@ -1,6 +1,7 @@
 """A fixed round of work, much of it given up halfway, that must leave nothing behind."""
 
 import contextlib
+import functools
 import time
 
 import bnserve
@@ -56,9 +57,23 @@ def _cancelled_streams(server, kind, rng):
 
 
 def _cancelled_unary_calls(server, rng):
+    with _unary_forward(server) as forward:
+        for _ in range(5):
+            forward(timeout=rng.uniform(0.001, 0.01)).code()
+
+
+def keep_inputs(server, mebibytes):
+    """Have the server keep inputs that no stream owns, until it evicts them or they expire."""
+    with _unary_forward(server) as forward:
+        for _ in range(mebibytes):
+            forward().result()
+
+
+@contextlib.contextmanager
+def _unary_forward(server):
+    """Yield a function that starts a training Forward on 1 MiB, which it asks to be kept."""
     x = raw.inline(bad_clients.ramp(MiB))
     request = pb.ForwardRequest(x=x, session={"model": MODEL}, training=True, keep=True)
     with raw.channel(server) as channel:
         forward = channel.unary_unary(bad_clients.FORWARD, pb.ForwardRequest.SerializeToString)
-        for _ in range(5):
-            forward.future(request, timeout=rng.uniform(0.001, 0.01)).code()
+        yield functools.partial(forward.future, request)
