@@ -251,7 +251,8 @@ class Trials:
         self._history.errors += [
             f"{way}: {done.exception()!r}" for done, way in running.items() if done.exception()
         ]
-        state = bn.state()
+        # Unlike `bn.state()`, this reads the store. A replica's cache may be a second behind.
+        state = model.states()[bn.layer]
         ledger.counted = state.count * state.mean
         self._history.ledgers.append(ledger)
         retry_while_full(model.delete, snapshot="empty", request_id="snapshot")
