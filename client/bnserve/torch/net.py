@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import math
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bnserve.blocking import Client
 from bnserve.checkpoints import Layer
 from bnserve.drivers.threads import run
-from bnserve.results import UpdateWarning
+from bnserve.results import warn
 from bnserve.torch import exported, fields
 from bnserve.torch.binding import LayerBinding
 from bnserve.torch.buffers import Buffers
@@ -301,7 +300,7 @@ class NetBinding:
                 self._run(self.replica.flushing())
             else:
                 name = binding.replica.record
-                _warn(f"the session {name} left out a batch, as its statistics are not finite")
+                warn(f"the session {name} left out a batch, as its statistics are not finite")
                 return
 
     def _edited(self, bindings: Sequence[LayerBinding]) -> list[LayerBinding]:
@@ -319,7 +318,7 @@ class NetBinding:
         except InvalidArgument as error:
             for binding in edited:
                 binding.note_load(has_statistics=True)
-            _warn(f"the net trains without its sessions until its statistics are valid: {error}")
+            warn(f"the net trains without its sessions until its statistics are valid: {error}")
 
     def _write(self, changes: Mapping[LayerBinding, tuple[conventions.Choices, Fields]]) -> None:
         """Write settings and fields in one transaction, and then update the buffers."""
@@ -348,9 +347,9 @@ class NetBinding:
                 try:
                     layers += filter(None, [binding.trained_parameters()])
                 except InvalidArgument as error:
-                    _warn(f"a scale and bias did not reach their session: {error}")
+                    warn(f"a scale and bias did not reach their session: {error}")
         if layers and (refusal := self.replica.refusal):
-            _warn(f"the net's scale and bias did not reach its sessions: {refusal}")
+            warn(f"the net's scale and bias did not reach its sessions: {refusal}")
         else:
             self.replica.publish(layers)
 
@@ -400,7 +399,3 @@ def _request_id(layers: Sequence[Layer], replaced: Sequence[LayerBinding]) -> st
         for value in layer.fields.values():
             digest.update(np.asarray(value).tobytes())
     return f"torch-{digest.hexdigest()[:32]}"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, UpdateWarning, stacklevel=2)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class DatabaseThread:
-    """Runs functions in order for the event loop, at a third of the cost of `run_in_executor`."""
+    """Runs functions in order for the event loop, more cheaply than `run_in_executor`."""
 
     def __init__(self, name: str) -> None:
         self._work = queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]()
