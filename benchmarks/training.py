@@ -211,7 +211,9 @@ def layers(client: bnserve.Client, folder: Path) -> str:
         for sync, local in itertools.product((False, True), repeat=2):
             mode = ("local" if local else "remote") + ", synced" * sync
             layer, model = nn.BatchNorm2d(shape[1]), f"{mode} {shape}"
-            bnserve.torch.convert(layer, client, model, local=local, sync=sync)
+            bnserve.torch.convert(
+                layer, client, model, local=local, sync=sync, flush_every=float(local)
+            )
             bn = client.session(model, "direct", channels=shape[1], convention="torch")
             with bn.local() as near:
                 calls = {

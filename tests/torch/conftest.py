@@ -17,10 +17,13 @@ def seeded_on_one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["remote", "local"])
+MODES = {"remote": {}, "local": {"local": True}, "buffered": {"local": True, "flush_every": 1.0}}
+
+
+@pytest.fixture(params=MODES)
 def convert(request, client, model):
-    local = request.param == "local"
-    return functools.partial(bnserve.torch.convert, client=client, model=model, local=local)
+    options = MODES[request.param]
+    return functools.partial(bnserve.torch.convert, client=client, model=model, **options)
 
 
 @pytest.fixture
@@ -37,7 +40,7 @@ def twins(convert):
 
 @pytest.fixture
 def local(client, model):
-    return functools.partial(bnserve.torch.convert, client=client, model=model, local=True)
+    return functools.partial(bnserve.torch.convert, client=client, model=model, **MODES["buffered"])
 
 
 @pytest.fixture(scope="session")

@@ -128,3 +128,10 @@ def test_a_net_whose_client_is_closed_refuses_to_train(server, model):
         net = convert(conv_net(), client, model, local=True)
     with pytest.raises(bnserve.FailedPrecondition, match="closed"):
         net(images())
+
+
+def test_by_default_a_local_pass_is_stored_before_it_returns(client, other_client, model):
+    net = bnserve.torch.convert(nn.Sequential(nn.BatchNorm1d(2)), client, model, local=True)
+    for passes in (1, 2, 3):
+        net(torch.randn(4, 2))
+        assert other_client.session(model, "0").state().batches == passes

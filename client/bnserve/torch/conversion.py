@@ -31,7 +31,7 @@ def convert(
     state: Winner = None,
     create: bool = False,
     read_only: bool = False,
-    flush_every: float | None = None,
+    flush_every: float = 0.0,
 ) -> Net:
     """Tie each batch normalization layer of `net`, in place, to the session of its name in `model`.
 
@@ -40,8 +40,8 @@ def convert(
     `create`. A `read_only` net never writes.
 
     With `local` the kernels run in this process, and with `sync` the ranks of torch.distributed
-    normalize as one batch. Batches are sent every `flush_every` seconds: 1 for a local net, and
-    otherwise 0, which stores each pass before it returns.
+    normalize as one batch. Each pass is stored before it returns, unless `flush_every` gives the
+    seconds for which batches may wait in this process.
     """
     if not isinstance(client, Client):
         raise invalid("client", "a blocking client, from bnserve.connect", type(client).__name__)
@@ -50,8 +50,7 @@ def convert(
     if read_only and (create or state == "module"):
         raise InvalidArgument("read_only: leave out create and state='module', which write")
     if flush_every != math.inf:
-        seconds = float(bool(local)) if flush_every is None else flush_every
-        flush_every = checks.number("flush_every", seconds, 1e6)
+        flush_every = checks.number("flush_every", flush_every, 1e6)
     layers = _named_layers(net)
     for name, layer in layers.items():
         require_convertible(name, layer)
